@@ -1,0 +1,1 @@
+"""The bundled sweeps: one search space per file."""

@@ -1,0 +1,1 @@
+"""Data sets as one Arrow table, and the batches drawn from them."""

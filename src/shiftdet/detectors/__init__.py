@@ -1,0 +1,1 @@
+"""Object detectors. They know nothing of domains."""

@@ -1,0 +1,5 @@
+"""The one error type that reaches users as a message rather than a traceback."""
+
+
+class ShiftdetError(Exception):
+    """Something the user can put right. The message names the cause, the file and the remedy."""

@@ -1,0 +1,1 @@
+"""Recipes, the training step, the loop and what it stores."""
