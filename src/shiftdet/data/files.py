@@ -1,0 +1,102 @@
+"""Finding and reading users' files. Names match regardless of case; hidden files do not count."""
+
+import codecs
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from shiftdet.data.dataset import fold
+from shiftdet.data.images import SUFFIXES
+from shiftdet.errors import ShiftdetError
+
+# Folders that archivers and file servers add, full of files named like the real ones.
+CLUTTER = ("__MACOSX", "@eaDir")
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in CLUTTER
+
+
+def suffix(name: str) -> str:
+    return name[name.rfind(".") :].lower() if "." in name else ""
+
+
+def stem(name: str) -> str:
+    """What an image and its label file have in common."""
+    return fold(name.rpartition(".")[0])
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in _entries(folder) if entry.is_dir()]
+
+
+def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """The files directly in `folder` that have one of these suffixes."""
+    return [Path(e) for e in _entries(folder) if suffix(e.name) in suffixes and not e.is_dir()]
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first of these relative paths that exists under `folder`, in any letter case."""
+    for name in names:
+        found: Path | None = folder
+        for part in name.split("/"):
+            found = found and _entry_named(found, part)
+        if found:
+            return found
+    return None
+
+
+def walk(folder: Path, suffixes: Collection[str] = SUFFIXES) -> Iterator[str]:
+    """Relative names of the files with these suffixes at any depth, in a fixed order."""
+
+    def visit(here: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+        if (real := here.resolve()) in above:  # A link back up would never end.
+            return
+        for entry in _entries(here):
+            if entry.is_dir():
+                yield from visit(Path(entry), f"{prefix}{entry.name}/", above | {real})
+            elif suffix(entry.name) in suffixes:
+                yield prefix + entry.name
+
+    return visit(folder, "", frozenset())
+
+
+def holds(folder: Path, suffixes: Collection[str] = SUFFIXES) -> bool:
+    return any(walk(folder, suffixes))
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Turn a failure to read `path` into a message that names it."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise ShiftdetError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise ShiftdetError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def read_utf8(path: Path, limit: int = -1) -> bytes:
+    """The file's first `limit` bytes, or all of them, without a byte-order mark."""
+    with naming(path), path.open("rb") as file:
+        return file.read(limit).removeprefix(codecs.BOM_UTF8)
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its number."""
+    with naming(path):
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    if not folder.is_dir():
+        return []
+    with naming(folder), os.scandir(folder) as entries:
+        return sorted((e for e in entries if is_visible(e.name)), key=lambda entry: entry.name)
+
+
+def _entry_named(folder: Path, name: str) -> Path | None:
+    spellings = (folder / spelling for spelling in (name, name.lower(), name.title(), name.upper()))
+    return next((path for path in spellings if path.exists()), None)

@@ -1,0 +1,115 @@
+"""Finding each image on disk and decoding it once, in threads, with the results cached."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from shiftdet.data import cache, files
+from shiftdet.data.dataset import fold
+from shiftdet.data.images import UnreadableImage, inspect_image
+
+NAMES_SAMPLED = 50
+BATCH = 1024  # Images handed to the threads at once: an interrupt waits for no more.
+FACTS = {"height": np.int32, "width": np.int32, "orientation": np.int8, "digest": np.uint64}
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What is on disk for each name. A missing or unreadable image has the size 0."""
+
+    root: Path
+    names: list[str]  # Relative to the root, and never leading out of it.
+    sizes: np.ndarray
+    orientations: np.ndarray
+    digests: np.ndarray
+    missing: np.ndarray
+    unreadable: dict[int, str]  # Row to cause.
+
+
+def inspect_images(folders: Sequence[Path], names: list[str], key: str) -> Inspection:
+    """Inspect the named images. Those unchanged since the last call with this key are not read."""
+    root, names = _choose_root(folders, names), list(names)
+    stamps = np.array([cache.stamp(_join(root, name)) for name in names], np.int64)
+    if not stamps.all():
+        on_disk = {fold(name): name for name in files.walk(root)}
+        for row in np.flatnonzero(stamps == 0):
+            names[row] = _respell(names[row], on_disk)
+            stamps[row] = cache.stamp(_join(root, names[row]))
+    root, names = _inside_one_folder(root, names, stamps != 0)
+
+    entry = cache.Entry(f"images {root} {key}")
+    facts = _recall(entry.load(), names, stamps)
+    pending = np.flatnonzero((facts["height"] == 0) & (stamps != 0)).tolist()
+    unreadable = {}
+
+    def inspect(row: int) -> None:
+        try:
+            for column, value in zip(FACTS, inspect_image(root / names[row]), strict=True):
+                facts[column][row] = value
+        except UnreadableImage as error:
+            unreadable[row] = error.cause
+
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        for start in range(0, len(pending), BATCH):
+            list(pool.map(inspect, pending[start : start + BATCH]))
+    if len(pending) > len(unreadable) and entry.is_worth_saving():
+        entry.save(pa.table({"name": names, "stamp": stamps, **facts}))
+    sizes = np.stack([facts["height"], facts["width"]], axis=1)
+    return Inspection(
+        root, names, sizes, facts["orientation"], facts["digest"], stamps == 0, unreadable
+    )
+
+
+def _recall(known: pa.Table | None, names: list[str], stamps: np.ndarray) -> dict[str, np.ndarray]:
+    facts: dict[str, np.ndarray] = {c: np.zeros(len(names), kind) for c, kind in FACTS.items()}
+    if known is not None:
+        known_rows = {name: row for row, name in enumerate(known["name"].to_pylist())}
+        rows = np.array([known_rows.get(name, -1) for name in names], np.int64)
+        fresh = (rows >= 0) & (known["stamp"].to_numpy()[rows] == stamps)
+        for column, values in facts.items():
+            values[fresh] = known[column].to_numpy()[rows[fresh]]
+    return facts
+
+
+def _join(root: Path, name: str) -> str:
+    return name if name.startswith("/") else f"{root}/{name}"
+
+
+def _endings(name: str) -> list[str]:
+    r"""`C:\data\a.jpg` gives `C:/data/a.jpg`, `data/a.jpg` and `a.jpg`."""
+    parts = name.replace("\\", "/").split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _choose_root(folders: Sequence[Path], names: list[str]) -> Path:
+    """The first folder that holds most of a sample of the names, whole or failing that in part."""
+    sample = [_endings(name) for name in names[:: len(names) // NAMES_SAMPLED + 1]]
+
+    def found_in(folder: Path) -> tuple[int, int]:
+        found = [[cache.stamp(_join(folder, name)) != 0 for name in ends] for ends in sample]
+        return sum(ends[0] for ends in found), sum(map(any, found))
+
+    return max(folders, key=found_in)
+
+
+def _respell(name: str, on_disk: dict[str, str]) -> str:
+    """The file meant by a name from another computer: other folders above it, case or accents."""
+    return next((on_disk[end] for end in _endings(fold(name)) if end in on_disk), name)
+
+
+def _inside_one_folder(root: Path, names: list[str], exists: np.ndarray) -> tuple[Path, list[str]]:
+    """Rebase absolute and `..` names, so that files written under such names stay in place."""
+    if not any(name.startswith("/") or "../" in name for name in names) or not exists.any():
+        return root, names
+    paths = [os.path.normpath(_join(root, name)) for name in names]
+    parents = {path.rpartition("/")[0] or "/" for path, ok in zip(paths, exists, strict=True) if ok}
+    common = os.path.commonpath(list(parents))
+    return Path(common), [
+        path[len(common) :].lstrip("/") if ok else name
+        for path, name, ok in zip(paths, names, exists, strict=True)
+    ]

@@ -1,0 +1,69 @@
+"""Reading a data set: recognise the format, read the labels, check them against the images."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from shiftdet.data import cache
+from shiftdet.data.classes import merge_classes, select_classes
+from shiftdet.data.dataset import Dataset, DataSettings
+from shiftdet.data.findings import summarise
+from shiftdet.data.formats.base import Reader
+from shiftdet.data.formats.table import from_arrow, to_arrow
+from shiftdet.data.inspection import inspect_images
+from shiftdet.data.locating import locate
+from shiftdet.data.validation import clip_boxes, match_images
+from shiftdet.errors import ShiftdetError
+
+
+def read_dataset(
+    location: str | Path, settings: DataSettings | None = None, *, labels: bool = True
+) -> Dataset:
+    """The data set at `PATH` or `PATH:SPLIT`, fit to train on. `.findings` lists every change.
+
+    With `labels=False` no box is read, so broken labels do not matter.
+    """
+    settings = settings or DataSettings()
+    dataset = survey(location, settings, labels=labels)
+    faults = "; ".join(summarise(finding for finding in dataset.findings if finding.fatal))
+    if faults and not (settings.skip_bad_images and len(dataset)):
+        raise ShiftdetError(
+            f"{location} has {faults}. Repair or remove these files, or leave them out with the "
+            "setting data.skip_bad_images=true. `shiftdet check` lists them all."
+        )
+    return dataset
+
+
+def survey(location: str | Path, settings: DataSettings, *, labels: bool = True) -> Dataset:
+    """Like `read_dataset`, but images that cannot be used are only left out and listed."""
+    reader = locate(location)
+    stated = read_labels(reader) if labels else reader.read_images()
+    if not len(stated):
+        notes = "".join(f" It has {line}." for line in summarise(stated.findings))
+        raise ShiftdetError(
+            f"{location} has no images (read as: {reader.format}).{notes} "
+            "Name a folder of images, or a data set's folder or label file."
+        )
+    names = stated.table["file_name"].to_pylist()
+    disk = inspect_images(reader.image_folders(), names, key=repr(reader))
+    dataset = match_images(stated, disk, relative_boxes=reader.relative_boxes)
+    dataset = replace(dataset, location=str(location), format=reader.format)
+    if not dataset.labelled:
+        return dataset
+    dataset = merge_classes(dataset, settings)
+    if settings.classes:
+        dataset = select_classes(dataset, settings.classes)
+    return clip_boxes(dataset)
+
+
+def read_labels(reader: Reader) -> Dataset:
+    """What the label files state, from the cache if they are unchanged. No image is opened."""
+    signature = cache.signature(reader.inputs())
+    entry = cache.Entry(f"labels {reader!r}")
+    cached = entry.load()
+    if cached is not None and cached.schema.metadata[b"signature"] == signature:
+        return from_arrow(cached)
+    dataset = reader.read()
+    if entry.is_worth_saving():
+        table = to_arrow(dataset)
+        entry.save(table.replace_schema_metadata({**table.schema.metadata, "signature": signature}))
+    return dataset
