@@ -1,0 +1,118 @@
+"""Average precision and recall, as COCO and Pascal VOC define them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shiftdet.data.dataset import Dataset, Objects
+from shiftdet.errors import ShiftdetError
+from shiftdet.evaluation.matching import AREA_RANGES, IOU_THRESHOLDS, match
+from shiftdet.evaluation.predictions import Prediction
+
+COCO_RECALLS = np.linspace(0, 1, 101)
+VOC07_RECALLS = np.arange(11) / 10
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Figures from 0 to 100, or None where there was no object to find.
+
+    Classes without ground truth are left out of every mean and of the per-class tables.
+    """
+
+    map50: float | None
+    map: float | None
+    map75: float | None
+    ap_small: float | None
+    ap_medium: float | None
+    ap_large: float | None
+    ar: float | None
+    ar_small: float | None
+    ar_medium: float | None
+    ar_large: float | None
+    voc07_map50: float | None
+    allpoint_map50: float | None
+    per_class: dict[str, float]  # COCO AP50
+    per_class_voc07: dict[str, float]
+    per_class_allpoint: dict[str, float]
+
+    def summary(self) -> dict[str, float]:
+        """The single figures that are defined."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+
+
+def score(dataset: Dataset, predictions: Sequence[Prediction]) -> Scores:
+    """Score one prediction per image, in the data set's order, against its labels."""
+    if not dataset.labelled:
+        raise ShiftdetError(
+            f"{dataset.location} has no labels to score against. Name a data set with annotations."
+        )
+    truths = [dataset.objects(index) for index in range(len(dataset))]
+    return score_objects(truths, predictions, dataset.classes)
+
+
+def score_objects(
+    truths: Sequence[Objects], predictions: Sequence[Prediction], classes: Sequence[str]
+) -> Scores:
+    """`score` for ground truth that is held in arrays."""
+    if len(predictions) != len(truths):
+        raise ValueError(f"Expected {len(truths)} predictions, one per image: {len(predictions)}.")
+    matches = match(truths, predictions, len(classes))
+    # The sort is stable, so equal scores stay in image order, as in pycocotools.
+    order = np.lexsort((-matches.scores, matches.labels))
+    ranked = np.split(order, np.searchsorted(matches.labels[order], np.arange(1, len(classes))))
+
+    ap = np.full((len(AREA_RANGES), len(IOU_THRESHOLDS), len(classes)), np.nan)
+    ar = ap.copy()
+    coco, voc07, allpoint = {}, {}, {}
+    for label, (name, rows) in enumerate(zip(classes, ranked, strict=True)):
+        objects = matches.objects[:, label]
+        if not objects[0]:
+            continue
+        hit, counted = matches.coco.hit.take(rows, -1), matches.coco.counted.take(rows, -1)
+        for area in np.flatnonzero(objects):
+            for threshold in range(len(IOU_THRESHOLDS)):
+                precision = _precision_at_hits(hit[area, threshold], counted[area, threshold])
+                ap[area, threshold, label] = _sampled_ap(precision, objects[area], COCO_RECALLS)
+                ar[area, threshold, label] = 100 * len(precision) / objects[area]
+        coco[name] = float(ap[0, 0, label])
+        precision = _precision_at_hits(matches.voc.hit[rows], matches.voc.counted[rows])
+        voc07[name] = _sampled_ap(precision, objects[0], VOC07_RECALLS)
+        allpoint[name] = float(100 * precision.sum() / objects[0])
+
+    return Scores(
+        map50=_mean(ap[0, 0]),
+        map=_mean(ap[0]),
+        map75=_mean(ap[0, 5]),
+        ap_small=_mean(ap[1]),
+        ap_medium=_mean(ap[2]),
+        ap_large=_mean(ap[3]),
+        ar=_mean(ar[0]),
+        ar_small=_mean(ar[1]),
+        ar_medium=_mean(ar[2]),
+        ar_large=_mean(ar[3]),
+        voc07_map50=_mean(np.array([*voc07.values()])),
+        allpoint_map50=_mean(np.array([*allpoint.values()])),
+        per_class=coco,
+        per_class_voc07=voc07,
+        per_class_allpoint=allpoint,
+    )
+
+
+def _precision_at_hits(hit: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """For the k-th correct detection, the best precision at its recall or any higher one."""
+    places = np.flatnonzero(hit[counted]) + 1
+    precision = np.arange(1, len(places) + 1) / places
+    return np.maximum.accumulate(precision[::-1])[::-1]
+
+
+def _sampled_ap(precision: np.ndarray, objects: int, recalls: np.ndarray) -> float:
+    """Mean precision at the given recalls; one that is never reached counts as 0."""
+    first_to_reach = np.searchsorted(np.arange(1, len(precision) + 1) / objects, recalls)
+    return float(100 * np.append(precision, 0)[first_to_reach].mean())
+
+
+def _mean(values: np.ndarray) -> float | None:
+    defined = values[~np.isnan(values)]
+    return float(defined.mean()) if defined.size else None

@@ -1,0 +1,182 @@
+import numpy as np
+import pytest
+from coco_reference import STATS, load_into_pycocotools, run_pycocotools
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from shiftdet.data.dataset import Objects
+from shiftdet.data.reading import read_dataset
+
+from shiftdet.data.scenes import write_scenes
+from shiftdet.errors import ShiftdetError
+from shiftdet.evaluation.metrics import score, score_objects
+from shiftdet.evaluation.predictions import Prediction
+
+CLASSES = ("a", "b", "c")
+A, B, C, FAR = [0, 0, 50, 50], [100, 0, 150, 50], [200, 0, 250, 50], [0, 300, 50, 350]
+
+
+def truth(boxes, labels=0, crowd=False, area_share=1.0):
+    boxes = np.array(boxes, np.float32).reshape(-1, 4)
+    return Objects(
+        boxes=boxes,
+        labels=np.full(len(boxes), labels, np.int64),
+        crowd=np.full(len(boxes), crowd, bool),
+        areas=(boxes[:, 2:] - boxes[:, :2]).prod(axis=1) * area_share,
+    )
+
+
+def found(boxes, labels=0, scores=None):
+    boxes = np.array(boxes, np.float32).reshape(-1, 4)
+    scores = np.linspace(0.9, 0.1, len(boxes)) if scores is None else scores
+    return Prediction(boxes, np.array(scores, np.float32), np.full(len(boxes), labels, np.int64))
+
+
+def random_image(rng, grid):
+    """Crowded boxes. A coarse grid gives tied overlaps and areas on the bins' borders."""
+
+    def boxes(count):
+        corners = rng.integers(0, 64 // grid, (count, 2)) * grid
+        return np.hstack([corners, corners + rng.integers(0, 128 // grid, (count, 2)) * grid])
+
+    true = boxes(rng.integers(0, 12))
+    crowd = rng.random(len(true)) < 0.2
+    labels = np.where(crowd & (rng.random(len(true)) < 0.4), -1, rng.integers(0, 2, len(true)))
+    copies = true.repeat(rng.integers(0, 4, len(true)), axis=0)
+    copies[:, 2:] += rng.integers(0, 2, (len(copies), 2)) * max(grid, 6)
+    guesses = rng.permutation(np.vstack([copies, boxes(rng.choice([0, 5, 5, 5, 330]))]))
+    scores = np.sort(rng.integers(1, 8, len(guesses)))[::-1] / 8
+    return (
+        truth(true, labels, crowd, rng.choice([1, 0.5], len(true))),
+        found(guesses, rng.integers(0, 3, len(guesses)), scores),
+    )
+
+
+random_images = st.builds(
+    lambda seed, count, grid: [
+        random_image(np.random.default_rng([seed, image]), grid) for image in range(count)
+    ],
+    st.integers(0, 2**32),
+    st.integers(1, 4),
+    st.sampled_from([1, 8, 16]),
+)
+
+
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@given(random_images)
+def test_coco_figures_equal_pycocotools(images):
+    truths, predictions = zip(*images, strict=True)
+    evaluation = load_into_pycocotools(truths, predictions, CLASSES)
+    figures, per_class = run_pycocotools(evaluation, CLASSES)
+
+    scores = score_objects(truths, predictions, CLASSES)
+
+    ours = {name: value for name, value in scores.summary().items() if name in STATS}
+    assert ours == pytest.approx(figures, abs=1e-9)
+    assert scores.per_class == pytest.approx(per_class, abs=1e-9)
+
+
+def literal_voc(images, label):
+    """The VOC kit's procedure, a detection at a time: (VOC07, all-point), or None."""
+
+    def iou(a, b):
+        shared = np.prod(np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]) + 1, 0))
+        return shared / (np.prod(a[2:] - a[:2] + 1) + np.prod(b[2:] - b[:2] + 1) - shared)
+
+    total = sum(((true.labels == label) & ~true.crowd).sum() for true, _ in images)
+    if not total:
+        return None
+    detections = [
+        (confidence, image, box.astype(float))
+        for image, (_, guess) in enumerate(images)
+        for box, confidence, guessed in zip(guess.boxes, guess.scores, guess.labels, strict=True)
+        if guessed == label
+    ]
+    claimed, curve = set(), []
+    for _, image, box in sorted(detections, key=lambda detection: -detection[0]):
+        true = images[image][0]
+        rows = np.flatnonzero(np.isin(true.labels, (label, -1)))
+        overlaps = [iou(box, true.boxes[row]) for row in rows]
+        if overlaps and max(overlaps) >= 0.5:
+            row = rows[np.argmax(overlaps)]
+            if true.crowd[row]:
+                continue
+            claimed.add((image, row))
+        curve.append((len(claimed) / total, len(claimed) / (len(curve) + 1)))
+
+    def mean_precision(recalls):
+        return 100 * np.mean([max([p for r, p in curve if r >= at], default=0) for at in recalls])
+
+    return mean_precision(np.arange(11) / 10), mean_precision(np.arange(1, total + 1) / total)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(random_images)
+def test_voc_figures_equal_a_literal_loop(images):
+    scores = score_objects(*zip(*images, strict=True), CLASSES)
+    for label, name in enumerate(CLASSES):
+        ours = scores.per_class_voc07.get(name), scores.per_class_allpoint.get(name)
+        assert ours == pytest.approx(literal_voc(images, label) or (None, None))
+
+
+def test_three_variants_by_hand():
+    # Right, wrong, right, of three objects: precision 1 up to recall 1/3, then 2/3 up to 2/3.
+    scores = score_objects([truth([A, B, C])], [found([A, FAR, B])], CLASSES)
+    assert scores.voc07_map50 == pytest.approx(100 * (4 + 3 * 2 / 3) / 11)
+    assert scores.allpoint_map50 == pytest.approx(100 * (1 + 2 / 3) / 3)
+    assert scores.map50 == pytest.approx(100 * (34 + 33 * 2 / 3) / 101)
+    assert scores.ar == pytest.approx(200 / 3)
+
+
+def test_a_duplicate_is_wrong_for_voc_but_takes_the_next_box_for_coco():
+    scores = score_objects([truth([A, [0, 0, 50, 40]])], [found([A, A])], CLASSES)
+    assert (scores.map50, scores.allpoint_map50) == (100, 50)
+
+
+def test_voc_counts_both_end_pixels():
+    # IoU is 36/81 as it stands and 50/100 with the end pixels.
+    scores = score_objects([truth([[0, 0, 9, 9]])], [found([[0, 0, 9, 4]])], CLASSES)
+    assert (scores.map50, scores.allpoint_map50) == (0, 100)
+
+
+def test_only_coco_stops_at_100_detections():
+    scores = score_objects([truth([A])], [found([FAR] * 100 + [A])], CLASSES)
+    assert scores.map50 == 0
+    assert scores.allpoint_map50 == pytest.approx(100 / 101)
+
+
+@pytest.mark.parametrize(("region_label", "expected"), [(0, 100), (-1, 100), (1, 50)])
+def test_an_ignore_region_excuses_its_own_class_or_all(region_label, expected):
+    truths = [truth([A, FAR], [0, region_label], [False, True])]
+    scores = score_objects(truths, [found([FAR, A])], CLASSES)
+    assert scores.per_class == scores.per_class_allpoint == {"a": expected}
+
+
+def test_detecting_nothing_scores_zero_and_prints_nothing(capfd):
+    scores = score_objects([truth([A]), truth([])], [found([]), found([])], CLASSES)
+    assert set(scores.summary().values()) == {0}
+    assert scores.per_class == {"a": 0}
+    assert scores.ap_small is None
+    assert capfd.readouterr() == ("", "")
+
+
+def test_nothing_is_defined_without_objects():
+    scores = score_objects([truth([])], [found([A])], CLASSES)
+    assert scores.summary() == scores.per_class == {}
+
+
+def test_mismatched_predictions_are_refused():
+    with pytest.raises(ValueError, match="one per image"):
+        score_objects([truth([A]), truth([A])], [found([A])], CLASSES)
+    with pytest.raises(ValueError, match="between 0 and 2"):
+        score_objects([truth([A])], [found([A], 3)], CLASSES)
+    with pytest.raises(ValueError, match="each of 2 scores"):
+        found([A], scores=[0.5, 0.4])
+
+
+def test_a_data_set_scores_100_on_its_own_labels_and_is_refused_without_them(tmp_path):
+    dataset = read_dataset(write_scenes(tmp_path, train=1, val=4).target_val)
+    truths = map(dataset.objects, range(len(dataset)))
+    predictions = [found(true.boxes, true.labels) for true in truths]
+    assert set(score(dataset, predictions).summary().values()) == {100}
+    with pytest.raises(ShiftdetError, match="no labels"):
+        score(dataset.without_labels(), predictions)
