@@ -1,0 +1,88 @@
+"""Boxes drawn on images, and the pictures that set detections beside the ground truth."""
+
+import colorsys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from shiftdet.data.dataset import ANY_CLASS, Dataset
+from shiftdet.data.images import read_image
+from shiftdet.evaluation.predictions import Prediction
+
+FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
+PICTURE_SIDE = 560
+MIN_SHOWN_SCORE = 0.4
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One image of a data set and what a model found in it."""
+
+    dataset: Dataset
+    index: int
+    prediction: Prediction
+
+
+def class_colour(label: int) -> str:
+    """A light colour, far in hue from those of nearby labels however many classes there are."""
+    if label == ANY_CLASS:
+        return "#d0d0d0"
+    parts = colorsys.hsv_to_rgb((0.5 + 0.382 * label) % 1, 0.62, 1)
+    return "#" + bytes(round(255 * part) for part in parts).hex()
+
+
+def draw_boxes(
+    image: Tensor,
+    boxes: np.ndarray,
+    labels: np.ndarray,
+    classes: Sequence[str],
+    scores: np.ndarray | None = None,
+    *,
+    long_side: int | None = None,
+) -> Image.Image:
+    """Draw x1, y1, x2, y2 boxes, the first on top, on a copy of a uint8 [3, H, W] image.
+
+    `long_side` resizes the image before drawing, so that lines and text stay sharp.
+    """
+    picture = Image.fromarray(image.permute(1, 2, 0).numpy())
+    scale = long_side / max(picture.size) if long_side else 1
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    picture = picture.resize((width, height), reducing_gap=2)
+    line = max(1, round(max(width, height) / 320))
+    size = max(10, round(max(width, height) / 42))
+    pen, font = ImageDraw.Draw(picture), ImageFont.truetype(FONT, size)
+    for row in reversed(range(len(boxes))):
+        x1, y1, x2, y2 = (boxes[row] * scale).tolist()
+        label = int(labels[row])
+        text = "ignored" if label == ANY_CLASS else " ".join(classes[label].split())
+        if scores is not None:
+            text += f" {scores[row]:.2f}"
+        tag_width, tag_height = font.getlength(text) + 2 * line, 1.25 * size
+        left = max(0, min(x1, width - tag_width))
+        top = y1 - tag_height if y1 >= tag_height else min(y2, height - tag_height)
+        pen.rectangle((x1, y1, x2, y2), outline=class_colour(label), width=line)
+        pen.rectangle((left, top, left + tag_width, top + tag_height), fill=class_colour(label))
+        pen.text((left + line, top), text, "black", font)
+    return picture
+
+
+def draw_sample(samples: Sequence[Sample]) -> list[Image.Image]:
+    """One image with its ground truth, if it has any, then with each model's detections."""
+    dataset, index = samples[0].dataset, samples[0].index
+    layers: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]] = []
+    if dataset.labelled:
+        truth = dataset.objects(index)
+        layers.append((truth.boxes, np.where(truth.crowd, ANY_CLASS, truth.labels), None))
+    for sample in samples:
+        shown = sample.prediction.above(MIN_SHOWN_SCORE)
+        layers.append((shown.boxes, shown.labels, shown.scores))
+    image = read_image(dataset.path(index))
+    return [
+        draw_boxes(image, boxes, labels, dataset.classes, scores, long_side=PICTURE_SIDE)
+        for boxes, labels, scores in layers
+    ]

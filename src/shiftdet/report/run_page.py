@@ -1,0 +1,48 @@
+"""The page that reports one training run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shiftdet.evaluation.metrics import Scores
+from shiftdet.report import curves
+from shiftdet.report.drawing import Sample
+from shiftdet.report.page import save_figure, save_gallery, write_page
+
+__all__ = ["Sample", "write_run_report"]
+
+
+def write_run_report(
+    folder: Path,
+    *,
+    recipe: dict[str, Any],
+    facts: Mapping[str, str],
+    scores: Scores | None,
+    history: curves.History,
+    samples: Sequence[Sample],
+    notes: Sequence[str] = (),
+    baseline: Scores | None = None,
+) -> None:
+    """Write `report.html` and `figures/*.png`. `scores` is None where there were no labels."""
+    name = recipe.get("name", "Run")
+    projected = recipe.get("cagrad", {}).get("enabled", False)
+    figures = {
+        "validation": curves.validation_figure([(name, history)]),
+        "losses": curves.loss_figure(history),
+        "conflict": curves.conflict_figure(history, projected=projected),
+        "nodes": curves.node_figure(history),
+    }
+    write_page(
+        folder,
+        "run.html",
+        title=f"{name} with CAGrad" if projected else name,
+        notes=notes,
+        scores=scores,
+        baseline=baseline,
+        figures={key: save_figure(folder, key, figure) for key, figure in figures.items()},
+        gallery=save_gallery(folder, [samples]),
+        facts=facts,
+        recipe=yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True),
+    )

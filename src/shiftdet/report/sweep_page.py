@@ -1,0 +1,71 @@
+"""The page and the table that report a sweep."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shiftdet.report.page import METRIC_NAMES, save_figure, write_page
+from shiftdet.report.sensitivity import sensitivity_figure
+from shiftdet.report.trials import TrialResult, best_settings, ranked_candidates, show_value
+
+__all__ = ["TrialResult", "best_settings", "write_csv", "write_sweep_report"]
+
+
+def write_sweep_report(
+    folder: Path,
+    *,
+    name: str,
+    trials: Sequence[TrialResult],
+    metric: str,
+    used_target_labels: bool,
+    published: Mapping[str, Mapping[float, float]],
+    notes: Sequence[str] = (),
+) -> None:
+    """Write `report.html`, `trials.csv` and `figures/<setting>.png`.
+
+    `published` maps a setting to a paper's score at each of its values.
+    """
+    settings = list(dict.fromkeys(key for trial in trials for key in trial.settings))
+    header = ["trial", *settings, "seed", "status", metric, "used_target_labels", "step", "error"]
+    rows = [
+        [
+            trial.name,
+            *map(trial.settings.get, settings),
+            *(trial.seed, trial.status, trial.score, used_target_labels, trial.step, trial.error),
+        ]
+        for trial in trials
+    ]
+    write_csv(folder / "trials.csv", [header, *rows])
+
+    metric = METRIC_NAMES.get(metric.removeprefix("val/"), metric)
+    axis = f"{metric} (with target labels)" if used_target_labels else metric
+    plots = {key: sensitivity_figure(trials, key, axis, published.get(key)) for key in settings}
+    write_page(
+        folder,
+        "sweep.html",
+        title=f"Sweep: {name}",
+        notes=notes,
+        metric=metric,
+        used_target_labels=used_target_labels,
+        settings=settings,
+        trials=trials,
+        statuses=Counter(trial.status for trial in trials),
+        candidates=ranked_candidates(trials),
+        figures={key: save_figure(folder, key, plot) for key, plot in plots.items() if plot},
+        published=published,
+        show_value=show_value,
+    )
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """Write a table in which a spreadsheet finds no formula."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        csv.writer(file).writerows(map(_as_text, row) for row in rows)
+
+
+def _as_text(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
