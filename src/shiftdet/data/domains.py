@@ -33,7 +33,8 @@ def read_domains(
         notes += val_notes
         for role, seen in (("source", source_data), ("target", target_data)):
             if seen is not None:
-                notes += [f"val: {line}" for line in summarise(shared_images(val_data, seen, role))]
+                shared = summarise(shared_images(val_data, seen, f"the {role}"))
+                notes += tuple(f"val: {line}" for line in shared)
     # The notes carry the findings from here on, and every worker is sent these data sets.
     source_data = replace(source_data, findings=())
     return Domains(source_data, target_data, val_data, notes)

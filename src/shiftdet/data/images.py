@@ -18,7 +18,8 @@ MAX_PIXELS = 80_000_000
 # Named, so that a mislabelled file cannot reach a plugin that starts another program (EPS).
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
 SUFFIXES = frozenset(
-    f".{suffix}" for suffix in ["jpg", "jpeg", "jfif", "png", "tif", "tiff", "bmp", "webp", "gif", "ppm", "pgm", "jp2", "avif"]
+    {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif"}
+    | {".ppm", ".pgm", ".jp2", ".avif"}
 )
 
 
