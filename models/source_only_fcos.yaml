@@ -1,0 +1,2 @@
+# FCOS without adaptation. Trained on the target's labels, it is the oracle.
+detector: {type: fcos}

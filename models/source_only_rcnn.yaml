@@ -1,0 +1,2 @@
+# Faster R-CNN without adaptation. Trained on the target's labels, it is the oracle.
+detector: {type: faster_rcnn}

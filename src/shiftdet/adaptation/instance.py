@@ -1,0 +1,42 @@
+"""Instance-level alignment: a discriminator on each RoI's vector.
+
+DAF (Chen et al. 2018), and Eq. 2 of the CSDA paper.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from shiftdet.adaptation.adversarial import IS_SOURCE, domain_loss, mlp, reverse_gradient
+from shiftdet.adaptation.term import Losses, Seen, Term, TermSettings
+from shiftdet.detectors.detector import Detector, initialise
+from shiftdet.detectors.structures import Instances
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstanceSettings(TermSettings):
+    weight: float = 1.0  # of the mean over the two domains
+    reversal: float = 0.1
+
+    def build(self, detector: Detector) -> Term:
+        return InstanceAlignment(self, detector)
+
+
+class InstanceAlignment(Term):
+    def __init__(self, settings: InstanceSettings, detector: Detector) -> None:
+        super().__init__()
+        self.settings = settings
+        hidden = 4 * detector.width
+        self.discriminator = mlp([detector.instance_width, hidden, hidden, 1], dropout=0.5)
+        initialise(self.discriminator)
+        initialise(self.discriminator[-1], std=0.05)
+
+    def logits(self, instances: Instances, reversal: float) -> Tensor:
+        return self.discriminator(reverse_gradient(instances.features, reversal))[..., 0].float()
+
+    def forward(self, seen: Seen) -> Losses:
+        source, target = (
+            domain_loss(self.logits(found, self.settings.reversal), is_source, found.valid)
+            for found, is_source in zip((v.instances for v in seen.views), IS_SOURCE, strict=True)
+        )
+        return Losses(alignment={"instance": self.settings.weight * (source + target) / 2})

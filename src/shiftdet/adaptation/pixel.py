@@ -1,0 +1,66 @@
+"""Image-level alignment: a discriminator at each location of each level.
+
+DAF (Chen et al. 2018), and Eq. 1 of the CSDA paper.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from shiftdet.adaptation.adversarial import IS_SOURCE, domain_loss, reverse_gradient
+from shiftdet.adaptation.term import Losses, Seen, Term, TermSettings
+from shiftdet.detectors.detector import Detector, conv_tower, initialise
+from shiftdet.detectors.structures import Features
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelSettings(TermSettings):
+    weight: float = 1.0  # of the sum over levels of the mean over the two domains
+    reversal: float = 0.1
+    tower_depth: int = 0  # 3x3 blocks, as in EPM; 0 gives DAF's two 1x1 convolutions
+
+    def build(self, detector: Detector) -> Term:
+        return PixelAlignment(self, detector)
+
+
+def pointwise_discriminator(channels: int, hidden: int) -> nn.Sequential:
+    layers = nn.Sequential(nn.Conv2d(channels, hidden, 1), nn.ReLU(), nn.Conv2d(hidden, 1, 1))
+    initialise(layers, std=0.001)
+    return layers
+
+
+def tower_discriminator(channels: int, depth: int) -> nn.Sequential:
+    layers = conv_tower(channels, depth).append(nn.Conv2d(channels, 1, 3, padding=1))
+    initialise(layers)
+    return layers
+
+
+class PixelAlignment(Term):
+    def __init__(self, settings: PixelSettings, detector: Detector) -> None:
+        super().__init__()
+        self.settings = settings
+        self.discriminators = nn.ModuleList(
+            tower_discriminator(level.channels, settings.tower_depth)
+            if settings.tower_depth
+            else pointwise_discriminator(level.channels, 2 * detector.width)
+            for level in detector.level_shapes
+        )
+
+    def logits(self, features: Features, reversal: float) -> list[tuple[Tensor, Tensor]]:
+        """For each level, the domain logits [B, H * W] and which of them lie on the image."""
+        return [
+            (
+                discriminator(reverse_gradient(level.values, reversal)).flatten(1).float(),
+                level.on_image(features.sizes),
+            )
+            for discriminator, level in zip(self.discriminators, features.levels, strict=True)
+        ]
+
+    def forward(self, seen: Seen) -> Losses:
+        losses = [
+            domain_loss(logits, is_source, on_image)
+            for view, is_source in zip(seen.views, IS_SOURCE, strict=True)
+            for logits, on_image in self.logits(view.features, self.settings.reversal)
+        ]
+        return Losses(alignment={"pixel": self.settings.weight * torch.stack(losses).sum() / 2})

@@ -1,0 +1,104 @@
+"""The interface between a method and the training step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from shiftdet.data.batches import Batch
+from shiftdet.detectors.detector import Detector
+from shiftdet.detectors.structures import Features, Instances
+
+
+class View:
+    """What a detector sees in one batch. Each part is computed when first read, and only once."""
+
+    def __init__(self, detector: Detector, batch: Batch) -> None:
+        self.detector = detector
+        self.batch = batch
+
+    @cached_property
+    def features(self) -> Features:
+        return self.detector.features(self.batch)
+
+    @cached_property
+    def outputs(self) -> Any:
+        """The raw outputs of the detector's heads; their type depends on the detector."""
+        return self.detector.heads(self.features, self.batch.truth)
+
+    @cached_property
+    def instances(self) -> Instances:
+        return self.detector.instances(self.outputs)
+
+    def losses(self) -> dict[str, Tensor]:
+        assert self.batch.truth is not None, "Only a labelled batch has supervised losses."
+        return self.detector.losses(self.outputs, self.batch.truth)
+
+
+@dataclass
+class Seen:
+    """One micro-batch of both domains. The target has no truth."""
+
+    source: View
+    target: View
+    progress: float  # the share of the run that is done
+    terms: Mapping[str, "Term"]
+    shared: dict[str, Any] = field(default_factory=dict)  # results that a term leaves for the next
+
+    @property
+    def views(self) -> tuple[View, View]:
+        return self.source, self.target
+
+
+@dataclass
+class Losses:
+    """Weighted scalar losses by name, split into CAGrad's two tasks, and figures to log."""
+
+    detection: dict[str, Tensor] = field(default_factory=dict)  # fit labels or pseudo-labels
+    alignment: dict[str, Tensor] = field(default_factory=dict)  # all others
+    figures: dict[str, Tensor] = field(default_factory=dict)
+
+    def add(self, other: "Losses") -> None:
+        repeated = {*self.detection, *self.alignment} & {*other.detection, *other.alignment}
+        if repeated:
+            raise ValueError(f"Two terms return a loss of the same name: {sorted(repeated)}.")
+        self.detection |= other.detection
+        self.alignment |= other.alignment
+        self.figures |= other.figures
+
+
+class Term(nn.Module, ABC):
+    """A part of a method. It is trained and checkpointed, but is not in the weights file.
+
+    Any module in it may set `lr_factor` to learn faster or slower than the rest.
+    """
+
+    @abstractmethod
+    def forward(self, seen: Seen) -> Losses: ...
+
+    def before_step(self, detector: Detector, progress: float) -> None:
+        """Update state that no gradient trains, such as a copy of the detector."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TermSettings(ABC):
+    detectors: ClassVar[tuple[str, ...] | None] = None  # the types it runs on; None for all
+    needs: ClassVar[tuple[str, ...]] = ()  # terms that must come before it
+    reads_target: ClassVar[bool] = True
+
+    start: float = 0.0  # the share of the run after which the term acts
+
+    @abstractmethod
+    def build(self, detector: Detector) -> Term: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtendingSettings(TermSettings):
+    """For a term that changes the detector's forward pass, and so inference too."""
+
+    @abstractmethod
+    def extend(self, detector: Detector) -> None:
+        """Add to the detector or wrap a stage of it. What is added goes into the weights file."""

@@ -1,0 +1,130 @@
+"""Padded batches of images, each a pure function of the seed and its place in the run."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shiftdet.data import transforms
+from shiftdet.data.dataset import Dataset
+from shiftdet.data.images import read_image
+from shiftdet.data.transforms import InputSettings
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+PADDING_GREY = 116  # near ImageNet's mean, so near zero once normalised
+MIN_BOX_SIDE = 0.5  # pixels; a thinner box has no stable regression target
+
+
+@dataclass(frozen=True)
+class Truth:
+    """The labels of B images, padded to M >= 1 rows so that no shape depends on a device value."""
+
+    boxes: Tensor  # [B, M, 4] x1, y1, x2, y2 in input pixels
+    labels: Tensor  # [B, M] class indices from 0
+    is_object: Tensor  # [B, M]
+    is_ignored: Tensor  # [B, M] regions that are neither object nor background
+
+    def to(self, device: torch.device) -> "Truth":
+        return Truth(*(_send(tensor, device) for tensor in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Batch:
+    pixels: Tensor  # [B, 3, H, W] uint8 RGB, each image in the top left corner
+    sizes: Tensor  # [B, 2] float width and height of each image without its padding
+    truth: Truth | None = None
+
+    def to(self, device: torch.device) -> "Batch":
+        truth = self.truth and self.truth.to(device)
+        return Batch(_send(self.pixels, device), _send(self.sizes, device), truth)
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, non_blocking=True)
+
+
+def stack_images(images: Sequence[Tensor], pad_to: int, *, pin: bool = False) -> Batch:
+    height, width = (
+        math.ceil(max(image.shape[axis] for image in images) / pad_to) * pad_to for axis in (1, 2)
+    )
+    shape = (len(images), height, width, 3)  # channels last
+    pixels = torch.full(shape, PADDING_GREY, dtype=torch.uint8, pin_memory=pin).permute(0, 3, 1, 2)
+    for slot, image in zip(pixels, images, strict=True):
+        slot[:, : image.shape[1], : image.shape[2]] = image
+    sizes = [[image.shape[2], image.shape[1]] for image in images]
+    return Batch(pixels, torch.tensor(sizes, dtype=torch.float32))
+
+
+def stack_truth(objects: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Truth:
+    """Pad each image's boxes, labels and crowd flags. Boxes without width or height drop out."""
+    shape = (len(objects), max(1, *(len(boxes) for boxes, _, _ in objects)))
+    all_boxes = np.tile(np.array([0, 0, 1, 1], np.float32), (*shape, 1))
+    all_labels = np.zeros(shape, np.int64)
+    is_object, is_ignored = np.zeros(shape, bool), np.zeros(shape, bool)
+    for image, (boxes, labels, crowd) in enumerate(objects):
+        kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= MIN_BOX_SIDE)
+        rows = (image, slice(len(kept)))
+        all_boxes[rows], all_labels[rows] = boxes[kept], labels[kept].clip(min=0)
+        is_object[rows], is_ignored[rows] = ~crowd[kept], crowd[kept]
+    return Truth(*map(torch.from_numpy, (all_boxes, all_labels, is_object, is_ignored)))
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """An endless series of augmented batches. Any of them can be made without the ones before."""
+
+    dataset: Dataset
+    settings: InputSettings
+    images: int  # in a batch
+    seed: tuple[int, ...]
+    pin: bool = False
+
+    def indices(self, number: int) -> list[int]:
+        """The images of batch `number`. Every image comes once an epoch."""
+        count = len(self.dataset)
+        places = (divmod(number * self.images + slot, count) for slot in range(self.images))
+        return [int(_shuffled(count, (*self.seed, 1, epoch))[place]) for epoch, place in places]
+
+    def batch(self, number: int) -> Batch:
+        rng = np.random.default_rng((*self.seed, 2, number))
+        short_side = self.settings.draw_short_side(rng)
+        images, objects = [], []
+        for index in self.indices(number):
+            original, found = read_image(self.dataset.path(index)), self.dataset.objects(index)
+            image = transforms.resize(original, short_side, self.settings)
+            boxes = transforms.rescale_boxes(found.boxes, original.shape[1:], image.shape[1:])
+            if self.settings.flip and rng.random() < 0.5:
+                image, boxes = transforms.flip(image, boxes)
+            images.append(image)
+            objects.append((boxes, found.labels, found.crowd))
+        batch = stack_images(images, self.settings.pad_to, pin=self.pin)
+        return replace(batch, truth=stack_truth(objects)) if self.dataset.labelled else batch
+
+
+@lru_cache(maxsize=8)
+def _shuffled(count: int, seed: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(count)
+
+
+def prefetch(load: Callable[[T], U], keys: Iterable[T], threads: int) -> Iterator[U]:
+    """`map(load, keys)`, kept a little ahead on threads. Decoding and resizing release the GIL."""
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="shiftdet-loader")
+    ahead: deque[Future[U]] = deque()
+    try:
+        for key in keys:
+            ahead.append(pool.submit(load, key))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

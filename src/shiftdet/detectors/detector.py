@@ -1,0 +1,108 @@
+"""What every detector offers to the training step and to loss terms."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import batched_nms
+
+from shiftdet.data.batches import Batch, Truth
+from shiftdet.detectors import boxes
+from shiftdet.detectors.backbone import Backbone, BackboneSettings
+from shiftdet.detectors.structures import Detections, Features, Instances, MapShape
+from shiftdet.settings import require, require_positive, require_shares
+
+Outputs = TypeVar("Outputs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectorSettings(ABC):
+    type: ClassVar[str]
+
+    backbone: BackboneSettings = field(default_factory=BackboneSettings)
+    width: int = 256  # channels of the neck and heads; terms size their networks by it too
+    published_size: int = 600  # the short side at which settings in pixels are written
+    min_score: float = 0.0
+    nms_iou: float = 0.3
+    max_detections: int = 100
+
+    def __post_init__(self) -> None:
+        require_positive(self, "detector", "width", "published_size", "max_detections")
+        require_shares(self, "detector", "min_score", "nms_iou")
+        require(self.width % 32 == 0, "'detector.width' must be a multiple of 32.")
+
+    @abstractmethod
+    def build(self, network: nn.Module, classes: int, input_size: int) -> "Detector":
+        """The detector on a timm `network`, for images whose short side is `input_size`."""
+
+
+class Detector(nn.Module, ABC, Generic[Outputs]):
+    """`features`, then `heads`, then `losses` or `instances`; or `predict` for all of inference."""
+
+    backbone: nn.Module  # a Backbone, or a term's wrapper of one
+    neck: nn.Module
+    level_shapes: list[MapShape]
+    instance_width: int  # D of `Instances.features`
+
+    def __init__(
+        self, settings: DetectorSettings, network: nn.Module, classes: int, input_size: int
+    ) -> None:
+        super().__init__()
+        self.settings = settings
+        self.classes = classes
+        self.width = settings.width
+        self.pixel_scale = input_size / settings.published_size
+        self.backbone = backbone = Backbone(network, settings.backbone)
+        self.stage_shapes = backbone.shapes
+
+    def features(self, batch: Batch) -> Features:
+        features = self.backbone(batch)
+        return replace(features, levels=self.neck(features.stages))
+
+    @abstractmethod
+    def heads(self, features: Features, truth: Truth | None) -> Outputs:
+        """The heads' raw outputs and, given `truth`, what they are assigned to."""
+
+    @abstractmethod
+    def losses(self, outputs: Outputs, truth: Truth) -> dict[str, Tensor]:
+        """The supervised losses of `heads(features, truth)`."""
+
+    @abstractmethod
+    def instances(self, outputs: Outputs) -> Instances: ...
+
+    @abstractmethod
+    def candidates(self, outputs: Outputs) -> Detections:
+        """Scored boxes [B, N, ...] of `heads(features, None)`, before suppression."""
+
+    @torch.no_grad()
+    def predict(self, batch: Batch) -> list[Detections]:
+        """Each image's detections, best first, in input pixels."""
+        found = self.candidates(self.heads(self.features(batch), None))
+        found = replace(found, boxes=boxes.clip(found.boxes, batch.sizes))
+        return [self._suppress(found[image]) for image in range(len(batch.sizes))]
+
+    def _suppress(self, found: Detections) -> Detections:
+        has_area = (boxes.sides(found.boxes) > 0).all(dim=-1)
+        found = found[(found.scores > self.settings.min_score) & has_area]
+        kept = batched_nms(found.boxes, found.scores, found.labels, self.settings.nms_iou)
+        return found[kept[: self.settings.max_detections]]
+
+
+def initialise(module: nn.Module, std: float = 0.01) -> None:
+    """Normal weights and zero biases, as the papers give their new layers."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.normal_(layer.weight, std=std)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+def conv_tower(width: int, depth: int) -> nn.Sequential:
+    """FCOS's blocks of 3x3 convolution, group norm and ReLU. A group has 8 channels."""
+    tower = nn.Sequential()
+    for _ in range(depth):
+        conv, norm = nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(width // 8, width)
+        tower.extend([conv, norm, nn.ReLU(inplace=True)])
+    return tower

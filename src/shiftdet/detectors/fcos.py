@@ -1,0 +1,181 @@
+"""FCOS (Tian et al. 2019), in the VGG16 form of EPM and SIGMA that the CSDA paper builds on."""
+
+import math
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import sigmoid_focal_loss
+
+from shiftdet.data.batches import Truth
+from shiftdet.detectors import boxes
+from shiftdet.detectors.backbone import BackboneSettings
+from shiftdet.detectors.detector import Detector, DetectorSettings, conv_tower, initialise
+from shiftdet.detectors.pyramid import Pyramid
+from shiftdet.detectors.structures import (
+    Detections,
+    Features,
+    Instances,
+    flatten_map,
+    masked_mean,
+    take,
+)
+from shiftdet.settings import require, require_positive
+
+CLASS_PRIOR = 0.01
+CLASS_THRESHOLD = 0.05
+VGG_POOLS = ("features.16", "features.23", "features.30")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FcosSettings(DetectorSettings):
+    type: ClassVar[str] = "fcos"
+
+    backbone: BackboneSettings = field(default_factory=lambda: BackboneSettings(taps=VGG_POOLS))
+    published_size: int = 800
+    nms_iou: float = 0.6
+    merged_stages: int = 3  # the pyramid reads this many of the backbone's last stages
+    level_limits: tuple[float, ...] = (64, 128, 256, 512)  # pixels between one level and the next
+    tower_depth: int = 4
+    candidates: int = 1000  # a level, before suppression
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "detector", "merged_stages", "candidates")
+        rising = list(self.level_limits) == sorted(set(self.level_limits))
+        require(rising, "'detector.level_limits' must rise.")
+
+    def build(self, network: nn.Module, classes: int, input_size: int) -> "Fcos":
+        return Fcos(self, network, classes, input_size)
+
+
+@dataclass(frozen=True)
+class FcosOutputs:
+    """One row for each of the N locations of all levels."""
+
+    features: Features
+    points: Tensor  # [N, 2]
+    logits: Tensor  # [B, N, K]
+    distances: Tensor  # [B, N, 4] to the left, top, right and bottom side
+    centerness: Tensor  # [B, N] logits
+    valid: Tensor  # [B, N] neither padding nor background inside an ignore region
+    labels: Tensor | None = None  # [B, N], K for background
+    assigned: Tensor | None = None  # [B, N, 4] the true box of each foreground location
+
+    def predicted_boxes(self) -> Tensor:
+        near, far = self.distances.detach().chunk(2, dim=-1)
+        return torch.cat([self.points - near, self.points + far], dim=-1)
+
+
+class Fcos(Detector[FcosOutputs]):
+    settings: FcosSettings
+
+    def __init__(
+        self, settings: FcosSettings, network: nn.Module, classes: int, input_size: int
+    ) -> None:
+        super().__init__(settings, network, classes, input_size)
+        width, levels = settings.width, len(settings.level_limits) + 1
+        self.neck = pyramid = Pyramid(self.stage_shapes[-settings.merged_stages :], width, levels)
+        self.level_shapes, self.instance_width = pyramid.shapes, width
+        self.class_tower = conv_tower(width, settings.tower_depth)
+        self.box_tower = conv_tower(width, settings.tower_depth)
+        self.classifier = nn.Conv2d(width, classes, 3, padding=1)
+        self.regressor = nn.Conv2d(width, 5, 3, padding=1)  # four distances and centerness
+        self.level_scales = nn.Parameter(torch.ones(levels))
+        for part in (self.class_tower, self.box_tower, self.classifier, self.regressor):
+            initialise(part)
+        prior = math.log(CLASS_PRIOR / (1 - CLASS_PRIOR))
+        nn.init.constant_(self.classifier.get_parameter("bias"), prior)
+
+    def heads(self, features: Features, truth: Truth | None) -> FcosOutputs:
+        logits, distances, centerness = [], [], []
+        for level, scale in zip(features.levels, self.level_scales, strict=True):
+            logits.append(flatten_map(self.classifier(self.class_tower(level.values))).float())
+            raw = flatten_map(self.regressor(self.box_tower(level.values))).float()
+            # In units of four strides, `raw` stays near zero, where bfloat16 is finest.
+            exponent = (scale * raw[..., :4]).clamp(-20, 20)
+            distances.append(4 * level.stride * exponent.exp())
+            centerness.append(raw[..., 4])
+        points = torch.cat([level.centres() for level in features.levels])
+        valid = torch.cat([level.on_image(features.sizes) for level in features.levels], dim=1)
+        raw_outputs = [torch.cat(parts, dim=1) for parts in (logits, distances, centerness)]
+        if truth is None:
+            return FcosOutputs(features, points, *raw_outputs[:3], valid)
+        labels, assigned, ignored = self._assign(features, points, truth)
+        return FcosOutputs(features, points, *raw_outputs, valid & ~ignored, labels, assigned)
+
+    def _assign(
+        self, features: Features, points: Tensor, truth: Truth
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A location takes the smallest box that holds it and fits its level's range."""
+        limits = [0, *(limit * self.pixel_scale for limit in self.settings.level_limits), math.inf]
+        lengths = [level.values.shape[2] * level.values.shape[3] for level in features.levels]
+        lowest, highest = (
+            torch.cat([points.new_full((n,), end) for n, end in zip(lengths, ends, strict=True)])
+            for ends in (limits[:-1], limits[1:])
+        )
+        x, y = points.T.contiguous()
+        x1, y1, x2, y2 = truth.boxes[..., None].unbind(dim=2)
+        left, top, right, bottom = x - x1, y - y1, x2 - x, y2 - y  # each [B, M, N]
+        inside = left.minimum(right).minimum(top.minimum(bottom)) > 0
+        reach = left.maximum(right).maximum(top.maximum(bottom))
+        fits = inside & (reach >= lowest) & (reach <= highest) & truth.is_object[..., None]
+        area, match = torch.where(fits, boxes.areas(truth.boxes)[..., None], math.inf).min(dim=1)
+        background = area.isinf()
+        ignored = (inside & truth.is_ignored[..., None]).any(dim=1) & background
+        labels = take(truth.labels, match).masked_fill(background, self.classes)
+        return labels, take(truth.boxes, match), ignored
+
+    def losses(self, outputs: FcosOutputs, truth: Truth) -> dict[str, Tensor]:
+        """Eq. 5 of the CSDA paper."""
+        assert outputs.labels is not None and outputs.assigned is not None
+        positive = outputs.labels < self.classes
+        wanted = outputs.labels[..., None] == torch.arange(self.classes, device=positive.device)
+        focal = sigmoid_focal_loss(outputs.logits, wanted.float()).sum(dim=-1) * outputs.valid
+
+        near, far = outputs.assigned.chunk(2, dim=-1)
+        target = torch.cat([outputs.points - near, far - outputs.points], dim=-1)
+        target = torch.where(positive[..., None], target, 1)
+        near, far = target.chunk(2, dim=-1)
+        centerness = (near.minimum(far) / near.maximum(far)).prod(dim=-1).sqrt() * positive
+
+        shared = _area_from_distances(outputs.distances.minimum(target))
+        union = _area_from_distances(outputs.distances) + _area_from_distances(target) - shared
+        iou_loss = -((shared + 1) / (union + 1)).log()
+        off_centre = F.binary_cross_entropy_with_logits(
+            outputs.centerness, centerness, reduction="none"
+        )
+        return {
+            "class": focal.sum() / (positive.sum() + len(positive)),
+            "box": (iou_loss * centerness).sum() / centerness.sum().clamp(min=1e-6),
+            "centerness": masked_mean(off_centre, positive),
+        }
+
+    def instances(self, outputs: FcosOutputs) -> Instances:
+        found = outputs.predicted_boxes()
+        if outputs.labels is not None and outputs.assigned is not None:
+            found = torch.where((outputs.labels < self.classes)[..., None], outputs.assigned, found)
+        vectors = torch.cat([flatten_map(level.values) for level in outputs.features.levels], dim=1)
+        scores = outputs.logits.detach().sigmoid()
+        return Instances(vectors, found, scores, outputs.valid, outputs.labels)
+
+    def candidates(self, outputs: FcosOutputs) -> Detections:
+        classes = outputs.logits.sigmoid()
+        kept = (classes > CLASS_THRESHOLD) & outputs.valid[..., None]
+        scores = ((classes * outputs.centerness.sigmoid()[..., None]).sqrt() * kept).flatten(1)
+        best, start = [], 0
+        for level in outputs.features.levels:
+            length = level.values.shape[2] * level.values.shape[3] * self.classes
+            count = min(self.settings.candidates, length)
+            best.append(start + scores[:, start : start + length].topk(count).indices)
+            start += length
+        chosen = torch.cat(best, dim=1)
+        found = take(outputs.predicted_boxes(), chosen // self.classes)
+        return Detections(found, take(scores, chosen), chosen % self.classes)
+
+
+def _area_from_distances(distances: Tensor) -> Tensor:
+    left, top, right, bottom = distances.unbind(dim=-1)
+    return (left + right) * (top + bottom)

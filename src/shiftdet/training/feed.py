@@ -1,0 +1,51 @@
+"""Which images each worker gets in each step."""
+
+from collections.abc import Iterator
+
+from shiftdet.data.batches import Sampler, prefetch
+from shiftdet.data.dataset import Dataset, Domains
+from shiftdet.settings import require
+from shiftdet.training.model import MicroBatch
+from shiftdet.training.recipe import Recipe
+from shiftdet.training.workers import Workers
+
+
+class Feed:
+    """A micro-batch depends on the seed and its number alone, not on the worker that gets it."""
+
+    def __init__(self, recipe: Recipe, domains: Domains, workers: Workers) -> None:
+        self._recipe, self._workers = recipe, workers
+        self._source, self._target = self._sampler(domains.source, stream=0), None
+        if recipe.needs_target:
+            require(domains.target is not None, f"{recipe.name} adapts, so it needs --target.")
+            assert domains.target is not None
+            self._target = self._sampler(domains.target.without_labels(), stream=1)
+
+    def _sampler(self, dataset: Dataset, stream: int) -> Sampler:
+        recipe, pin = self._recipe, self._workers.device.type == "cuda"
+        return Sampler(dataset, recipe.input, recipe.batch.images, (recipe.seed, stream), pin)
+
+    def _numbers(self, step: int) -> range:
+        return range(step * self._recipe.micro_batches, (step + 1) * self._recipe.micro_batches)
+
+    def _load(self, step: int) -> list[MicroBatch]:
+        return [
+            MicroBatch(n, self._source.batch(n), self._target and self._target.batch(n))
+            for n in self._numbers(step)[self._workers.rank :: self._workers.size]
+        ]
+
+    def steps(self, start: int) -> Iterator[list[MicroBatch]]:
+        steps = range(start, self._recipe.total_steps)
+        return prefetch(self._load, steps, self._workers.loader_threads)
+
+    def images_per_step(self) -> int:
+        domains = 1 if self._target is None else 2
+        return domains * self._recipe.micro_batches * self._recipe.batch.images
+
+    def file_names(self, step: int) -> list[str]:
+        return [
+            sampler.dataset.file_name(index)
+            for sampler in filter(None, (self._source, self._target))
+            for number in self._numbers(step)
+            for index in sampler.indices(number)
+        ]

@@ -1,0 +1,70 @@
+"""One task's gradient, summed over micro-batches and workers in a flat buffer that persists."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shiftdet.training.workers import Workers
+
+CPU_CHUNK = 2**20  # elements: fits the cache, and keeps a float32 sum accurate
+
+
+class TaskGradient:
+    """Only the parameters that the task reached, on any worker, are read, reduced or even touched.
+
+    A term may therefore skip a loss in some steps or on some workers.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._offsets = [0, *accumulate(parameter.numel() for parameter in parameters)]
+        self._flat = parameters[0].new_empty(self._offsets[-1])
+        self.views = [
+            self._flat.as_strided(parameter.shape, parameter.stride(), offset)
+            for parameter, offset in zip(parameters, self._offsets, strict=False)
+        ]
+        self.reached = [False] * len(parameters)
+        self._reductions: list[Any] = []
+
+    def clear(self) -> None:
+        self.reached = [False] * len(self.views)
+
+    def add(self, gradients: Sequence[Tensor | None]) -> None:
+        new = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
+        for write, reached in ((torch._foreach_add_, True), (torch._foreach_copy_, False)):
+            if indices := [index for index in new if self.reached[index] == reached]:
+                write([self.views[index] for index in indices], [new[index] for index in indices])
+        for index in new:
+            self.reached[index] = True
+
+    def start_sum(self, workers: Workers) -> None:
+        anywhere = workers.any(self.reached)
+        for span in self.spans(a and not b for a, b in zip(anywhere, self.reached, strict=True)):
+            span.zero_()
+        self.reached = anywhere
+        self._reductions = workers.start_sum(self.spans(anywhere))
+
+    def wait(self) -> None:
+        while self._reductions:
+            self._reductions.pop().wait()
+
+    def spans(self, chosen: Iterable[bool]) -> list[Tensor]:
+        """The chosen parameters' gradients, as few flat slices as their order allows."""
+        spans, start = [], 0
+        for is_chosen, run in groupby(chosen):
+            end = start + len(list(run))
+            if is_chosen:
+                spans.append(self._flat[self._offsets[start] : self._offsets[end]])
+            start = end
+        return spans
+
+
+def chunks(spans: Iterable[Tensor]) -> list[Tensor]:
+    return [piece for span in spans for piece in (span.split(CPU_CHUNK) if span.is_cpu else [span])]
+
+
+def squared_norm(spans: Iterable[Tensor], device: torch.device) -> Tensor:
+    zero = torch.zeros((), dtype=torch.float64, device=device)
+    return sum((piece.dot(piece) for piece in chunks(spans)), zero)

@@ -1,0 +1,58 @@
+"""A run's `history.jsonl`: one JSON object of figures for each step."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from shiftdet.atomic import replacing, writing
+
+FILE_NAME = "history.jsonl"
+Row = dict[str, Any]
+
+
+def _encode(rows: Iterable[Row]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def append_history(folder: Path, rows: Iterable[Row], *, durably: bool = False) -> None:
+    with writing(folder / FILE_NAME), (folder / FILE_NAME).open("ab") as file:
+        file.write(_encode(rows))
+        if durably:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def rewind_history(folder: Path, step: int) -> None:
+    """Drop the rows after `step`, which a resumed run writes again."""
+    kept = [row for row in read_history(folder) if row["step"] <= step]
+    with replacing(folder / FILE_NAME) as file:
+        file.write(_encode(kept))
+
+
+def read_history(folder: Path, after_step: int = 0) -> list[Row]:
+    return HistoryTail(folder, after_step).read()
+
+
+class HistoryTail:
+    """Follows a history that another process writes, and returns each step once."""
+
+    def __init__(self, folder: Path, after_step: int = 0) -> None:
+        self._path, self._step = folder / FILE_NAME, after_step
+        self._offset, self._last_line = 0, b""
+
+    def read(self) -> list[Row]:
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as file:
+            file.seek(self._offset - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:  # it was rewound
+                self._offset, self._last_line = file.seek(0), b""
+            lines = [line for line in file if line.endswith(b"\n")]
+        if lines:
+            self._offset, self._last_line = self._offset + sum(map(len, lines)), lines[-1]
+        rows = [row for row in map(json.loads, lines) if row["step"] > self._step]
+        if rows:
+            self._step = rows[-1]["step"]
+        return rows

@@ -1,0 +1,85 @@
+"""A detector and its loss terms, built from a recipe."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import nn
+
+from shiftdet.adaptation.term import ExtendingSettings, Losses, Seen, Term, View
+from shiftdet.data.batches import Batch
+from shiftdet.detectors.backbone import create_network
+from shiftdet.detectors.detector import Detector
+from shiftdet.training.recipe import Precision, Recipe
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    number: int  # its place among all micro-batches of the run, which fixes its randomness
+    source: Batch
+    target: Batch | None
+
+
+class Model(nn.Module):
+    def __init__(self, recipe: Recipe, classes: int) -> None:
+        """The same recipe gives the same initial weights, so workers need not exchange them."""
+        super().__init__()
+        torch.manual_seed(recipe.seed)
+        self.recipe = recipe
+        self.detector = build_detector(recipe, classes)
+        built = {name: settings.build(self.detector) for name, settings in recipe.terms.items()}
+        self.terms = nn.ModuleDict(built)
+        self._terms: dict[str, Term] = built
+
+    def acting_terms(self, progress: float) -> dict[str, Term]:
+        """The terms that have started, and whose needed terms have too."""
+        acting: dict[str, Term] = {}
+        for name, settings in self.recipe.terms.items():
+            if progress >= settings.start and acting.keys() >= set(settings.needs):
+                acting[name] = self._terms[name]
+        return acting
+
+    def forward(self, source: Batch, target: Batch | None, progress: float) -> Losses:
+        # Each domain passes through the backbone alone, so the detection backward skips the target.
+        view = View(self.detector, source)
+        losses = Losses(detection=view.losses())
+        if terms := self.acting_terms(progress):
+            assert target is not None
+            seen = Seen(view, View(self.detector, target), progress, terms)
+            for term in terms.values():
+                losses.add(term(seen))
+        return losses
+
+
+def build_detector(recipe: Recipe, classes: int, *, pretrained: bool = True) -> Detector:
+    """All that inference needs. Without `pretrained`, nothing is downloaded or read."""
+    backbone = recipe.detector.backbone
+    if not pretrained:
+        backbone = replace(backbone, pretrained=False, weights=None)
+    detector = recipe.detector.build(create_network(backbone), classes, recipe.input.size)
+    for settings in recipe.terms.values():
+        if isinstance(settings, ExtendingSettings):
+            settings.extend(detector)
+    return detector
+
+
+def fetch_pretrained(recipe: Recipe) -> None:
+    """Download the initial weights if need be, and fail early if they or the taps do not fit."""
+    with torch.random.fork_rng(devices=[]):
+        build_detector(recipe, classes=1)
+
+
+def place(module: nn.Module, device: torch.device) -> None:
+    module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def uses_bf16(precision: Precision, device: torch.device) -> bool:
+    return precision == "bf16" or (precision == "auto" and _has_bf16(device))
+
+
+@cache
+def _has_bf16(device: torch.device) -> bool:
+    """Whether bfloat16 is native. Where it is emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

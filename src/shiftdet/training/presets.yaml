@@ -1,0 +1,64 @@
+# A preset sets size, never the method. `all` applies to every detector.
+# The dataclasses' defaults are the published VGG16 forms, so `full` adds little.
+
+full:
+  faster_rcnn: {}
+  fcos:
+    steps: 100000
+    input: {size: 800, max_aspect: 1.666, pad_to: 32}
+    batch: {images: 2}
+    optimizer: {lr: 0.0025, warmup_steps: 1000, drop_at: 0.9}
+    detector:
+      backbone: {taps: [features.16, features.23, features.30]}
+
+small:
+  all:
+    steps: 800
+    evaluations: 4
+    input: {size: 192, jitter: [0.7, 1.3]}
+    batch: {images: 2, micro_batches: 2}
+    optimizer: &adamw
+      name: adamw
+      lr: 0.002
+      weight_decay: 0.01
+      backbone_lr_factor: 0.15
+      bias_lr_factor: 1
+      warmup_steps: 50
+      schedule: cosine
+    detector:
+      width: 64
+      merged_stages: 2
+      backbone: {name: resnet18.tv_in1k, taps: [layer1, layer2, layer3], frozen_through: layer1}
+  faster_rcnn:
+    detector:
+      rois: 64
+      head_width: 256
+      dropout: 0
+      rpn: {anchor_sizes: [32, 64, 128, 256], train_counts: [1000, 128], test_counts: [1000, 100]}
+  fcos:
+    detector: {level_limits: [], tower_depth: 2}
+
+smoke:
+  all:
+    steps: 10
+    evaluations: 1
+    precision: fp32
+    input: {size: 64}
+    batch: {images: 2, micro_batches: 2}
+    optimizer: {<<: *adamw, backbone_lr_factor: 1}
+    detector:
+      width: 32
+      merged_stages: 2
+      backbone:
+        name: test_resnet
+        pretrained: false
+        taps: [layer1, layer2, layer3]
+        frozen_through: null
+  faster_rcnn:
+    detector:
+      rois: 32
+      head_width: 64
+      dropout: 0
+      rpn: {anchor_sizes: [64, 128, 256], train_counts: [300, 64], test_counts: [300, 32]}
+  fcos:
+    detector: {level_limits: [256], tower_depth: 1}

@@ -1,0 +1,120 @@
+"""A recipe: a detector, a list of loss terms, a gradient rule, and how long to train them."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from shiftdet.adaptation.term import TermSettings
+from shiftdet.data.dataset import DataSettings
+from shiftdet.data.transforms import InputSettings
+from shiftdet.detectors.detector import DetectorSettings
+from shiftdet.settings import require, require_positive, require_shares
+from shiftdet.training.cagrad import CagradSettings
+from shiftdet.training.optimizer import OptimizerSettings
+
+FORMAT_VERSION = 1
+Precision = Literal["auto", "bf16", "fp32"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings:
+    images: int = 1  # of each domain, in one micro-batch
+    micro_batches: int = 1
+    scale: int = 1  # multiplies the micro-batches and the learning rate, and divides the steps
+
+    def __post_init__(self) -> None:
+        require_positive(self, "batch", *vars(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """The part of a recipe whose form is the same for every detector and method."""
+
+    name: str = "model"
+    preset: str = "full"
+    seed: int = 0
+    steps: int = 70_000
+    evaluations: int = 10  # evenly spaced, the last at the end
+    precision: Precision = "auto"  # bf16 where the hardware has it
+    data: DataSettings = field(default_factory=DataSettings)
+    input: InputSettings = field(default_factory=InputSettings)
+    batch: BatchSettings = field(default_factory=BatchSettings)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    cagrad: CagradSettings = field(default_factory=CagradSettings)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "", "steps", "evaluations")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(RunSettings):
+    detector: DetectorSettings
+    terms: Mapping[str, TermSettings] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.terms or not self.cagrad.enabled,
+            f"CAGrad needs an alignment loss, and {self.name} has none. "
+            "Drop --cagrad, or choose an adapting model such as daf.",
+        )
+        earlier: set[str] = set()
+        for name, term in self.terms.items():
+            require_shares(term, name, "start")
+            require(
+                term.detectors is None or self.detector.type in term.detectors,
+                f"The term {name!r} runs on {' or '.join(term.detectors or ())}, "
+                f"not on {self.detector.type}.",
+            )
+            needs = " and ".join(map(repr, term.needs))
+            require(earlier >= set(term.needs), f"List {needs} before {name!r} in 'terms'.")
+            earlier.add(name)
+
+    @property
+    def total_steps(self) -> int:
+        return math.ceil(self.steps / self.batch.scale)
+
+    @property
+    def micro_batches(self) -> int:
+        return self.batch.micro_batches * self.batch.scale
+
+    @property
+    def needs_target(self) -> bool:
+        return any(term.reads_target for term in self.terms.values())
+
+    @property
+    def initial_weights(self) -> str:
+        backbone = self.detector.backbone
+        if not backbone.pretrained:
+            return f"random ({backbone.name})"
+        return backbone.weights or f"timm/{backbone.name}"
+
+    def learning_rate(self, step: int) -> float:
+        return (
+            self.optimizer.lr * self.batch.scale * self.optimizer.lr_factor(step, self.total_steps)
+        )
+
+    def evaluates_after(self, steps_done: int) -> bool:
+        before, after = (
+            done * self.evaluations // self.total_steps for done in (steps_done - 1, steps_done)
+        )
+        return after > before
+
+    def check_workers(self, workers: int) -> None:
+        require(workers >= 1, f"The number of workers must be 1 or more, not {workers}.")
+        scale = math.ceil(workers / self.batch.micro_batches)
+        require(
+            workers <= self.micro_batches,
+            f"{workers} workers cannot share the {self.micro_batches} micro-batch(es) of a step. "
+            f"Use fewer workers, or --set batch.scale={scale}, which scales the batch, the "
+            "learning rate and the schedule together.",
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, as a recipe file holds them: each term has a section of its own."""
+        values = {"format_version": FORMAT_VERSION, **asdict(self)}
+        values["detector"] = {"type": self.detector.type, **values["detector"]}
+        sections = values.pop("terms")
+        return json.loads(json.dumps({**values, "terms": list(sections), **sections}))

@@ -1,0 +1,128 @@
+"""Reading and writing recipes.
+
+Later layers win: the dataclasses' defaults, the detector's preset, the file, the file's own
+section for the preset, and the caller's overrides.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shiftdet.adaptation.catalogue import TERMS
+from shiftdet.atomic import replacing
+from shiftdet.detectors.catalogue import DETECTORS
+from shiftdet.errors import ShiftdetError
+from shiftdet.settings import merge, parse, read_yaml, require, require_sound_numbers, unknown
+from shiftdet.training.recipe import FORMAT_VERSION, Recipe, RunSettings
+
+PRESETS = ("smoke", "small", "full")
+RUN_KEYS = tuple(field.name for field in fields(RunSettings))
+
+
+def model_names() -> list[str]:
+    return sorted(path.stem for path in _zoo().glob("*.yaml"))
+
+
+def _zoo() -> Path:
+    return Path(str(files("shiftdet.models")))
+
+
+def load_recipe(
+    model: str | Path,
+    preset: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    default_preset: str = "small",
+) -> Recipe:
+    """The recipe of a bundled model or a YAML file. `overrides` may have dotted keys."""
+    path = _locate(model)
+    written, changes = merge({}, read_yaml(path)), merge({}, overrides or {})
+    require("preset" not in changes, "Choose the preset with --preset, not as a setting.")
+    preset = preset or written.get("preset", default_preset)
+    require(
+        written.get("preset", preset) == preset,
+        f"{path} is written for the preset {written.get('preset')!r}, not {preset!r}. "
+        "Drop --preset, or start from a bundled model.",
+    )
+    by_preset = _section(written, "presets")
+    for name in (preset, *by_preset):
+        if name not in PRESETS:
+            raise unknown("preset", str(name), PRESETS)
+    written.pop("presets", None)
+    own = merge(written, _section(by_preset, preset))
+    # Overriding `terms` drops a term with its section. Any other unused section is a mistake.
+    for dropped in set(_term_names(own)) - set(_term_names(own | changes)):
+        own.pop(dropped, None)
+    own = merge(own, changes)
+    sizes = _preset_values(preset, _detector_type(own), _term_names(own))
+    return recipe_from_dict(merge({"name": path.stem, "preset": preset, **sizes}, own))
+
+
+def _locate(model: str | Path) -> Path:
+    if str(model) in model_names():
+        return _zoo() / f"{model}.yaml"
+    path = Path(model).expanduser()
+    if path.suffix or len(path.parts) > 1:
+        return path
+    raise unknown("model", str(model), model_names())
+
+
+def _preset_values(preset: str, detector: str, terms: list[str]) -> dict[str, Any]:
+    presets = read_yaml(Path(__file__).with_name("presets.yaml"))[preset]
+    values = merge(presets.get("all", {}), presets[detector])
+    return {key: value for key, value in values.items() if key in terms or key not in TERMS}
+
+
+def recipe_from_dict(values: Mapping[str, Any]) -> Recipe:
+    """The inverse of `Recipe.to_dict`. Missing settings take their dataclass's default."""
+    version = values.get("format_version", FORMAT_VERSION)
+    require(version == FORMAT_VERSION, f"The recipe has format {version}. Upgrade shiftdet.")
+    names = _term_names(values)
+    known = ["format_version", "detector", "terms", *RUN_KEYS, *names]
+    for key in values:
+        if key in TERMS and key not in names:
+            raise ShiftdetError(f"{key!r} has settings but is not in 'terms', which is {names}.")
+        if key not in known:
+            raise unknown("setting", key, known)
+    require_sound_numbers(values)
+    run = parse(RunSettings, {key: values[key] for key in RUN_KEYS if key in values})
+    detector = {k: v for k, v in _section(values, "detector").items() if k != "type"}
+    recipe = Recipe(
+        **vars(run),
+        detector=parse(DETECTORS[_detector_type(values)], detector, "detector"),
+        terms={name: parse(TERMS[name], _section(values, name), name) for name in names},
+    )
+    require_sound_numbers(recipe.to_dict())  # again, for numbers that YAML read as text
+    return recipe
+
+
+def save_recipe(recipe: Recipe, path: Path) -> None:
+    with replacing(path) as file:
+        yaml.safe_dump(recipe.to_dict(), file, encoding="utf-8", sort_keys=False)
+
+
+def _section(values: Mapping[str, Any], key: str) -> dict[str, Any]:
+    section = values.get(key)
+    require(isinstance(section, dict | None), f"{key!r} is a section. Set a key inside it.")
+    return section or {}
+
+
+def _detector_type(values: Mapping[str, Any]) -> str:
+    name = str(_section(values, "detector").get("type", ""))
+    require(name, f"The recipe needs a 'detector.type': one of {', '.join(DETECTORS)}.")
+    if name not in DETECTORS:
+        raise unknown("detector.type", name, DETECTORS)
+    return name
+
+
+def _term_names(values: Mapping[str, Any]) -> list[str]:
+    names = values.get("terms") or []
+    require(isinstance(names, list), "Write 'terms' as a list, such as [pixel, instance].")
+    for name in map(str, names):
+        if name not in TERMS:
+            raise unknown("term", name, TERMS)
+    return names

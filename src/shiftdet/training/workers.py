@@ -1,0 +1,69 @@
+"""The processes that share a run, and what they exchange."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+# glibc returns every large block to the kernel, so each step would fault its tensors in afresh.
+# These are read when a process starts. Only the first arena can hold blocks above 64 MB.
+ALLOCATOR_ENVIRONMENT = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**36),
+}
+
+
+@dataclass(frozen=True)
+class Workers:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None  # gloo, so that agreeing on a flag never waits for a GPU
+
+    @classmethod
+    def current(cls, device: torch.device | str | None = None) -> "Workers":
+        """This process's place in torch's process group, or alone if there is none."""
+        device = torch.device(device) if device else cls.default_device()
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return cls(device)
+        return cls(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+
+    @staticmethod
+    def default_device() -> torch.device:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def loader_threads(self) -> int:
+        """On a CPU, loading competes with the step. A GPU can outrun several decoders."""
+        if self.device.type == "cpu":
+            return 1
+        return min(max((os.cpu_count() or 1) // torch.cuda.device_count(), 2), 8)
+
+    def any(self, flags: list[bool]) -> list[bool]:
+        """Each flag, true if it is true on any worker."""
+        if self.size == 1:
+            return flags
+        votes = torch.tensor(flags, dtype=torch.uint8)
+        dist.all_reduce(votes, dist.ReduceOp.MAX, group=self.host_group)
+        return votes.bool().tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every worker's `value`, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def start_sum(self, tensors: list[Tensor]) -> list[Any]:
+        """Start summing each tensor over the workers, in place. Call `wait` on each result."""
+        return [dist.all_reduce(tensor, async_op=True) for tensor in tensors if self.size > 1]
