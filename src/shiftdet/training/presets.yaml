@@ -17,6 +17,7 @@ small:
     evaluations: 4
     input: {size: 192, jitter: [0.7, 1.3]}
     batch: {images: 2, micro_batches: 2}
+    nodes: {count: 64}
     optimizer: &adamw
       name: adamw
       lr: 0.002
@@ -45,6 +46,7 @@ smoke:
     precision: fp32
     input: {size: 64}
     batch: {images: 2, micro_batches: 2}
+    nodes: {count: 32}
     optimizer: {<<: *adamw, backbone_lr_factor: 1}
     detector:
       width: 32
