@@ -1,0 +1,5 @@
+"""`python -m shiftdet`."""
+
+from shiftdet.cli import main
+
+main(prog_name="shiftdet")

@@ -1,0 +1,168 @@
+"""The command line. Each command is a thin call of the function of the same name in `shiftdet`.
+
+Imports are inside the commands so that `--help` loads nothing heavy.
+"""
+
+import json
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import shiftdet
+from shiftdet.errors import ShiftdetError
+
+INTERRUPTED = 130
+POSITIVE = click.IntRange(min=1)
+
+
+class Command(click.Command):
+    """Ends with one message, not a traceback, on a user's mistake or an interruption."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects
+        except (ShiftdetError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+        except KeyboardInterrupt:
+            resumes = self.name in ("demo", "train", "tune")
+            click.echo("Stopped." + (" The same command resumes." if resumes else ""), err=True)
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="shiftdet")
+def main() -> None:
+    """Train an object detector on a labelled source domain to work on an unlabelled target."""
+
+
+main.command_class = Command
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+
+
+def _parse_settings(_: click.Context, __: click.Parameter, assignments: tuple[str, ...]) -> Any:
+    from shiftdet.settings import parse_assignments
+
+    try:
+        return parse_assignments(list(assignments))
+    except ShiftdetError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def run_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that `train` and `tune` share."""
+    options = [
+        click.option("--source", metavar="DATA", required=True, help="Labelled training images."),
+        click.option("--target", metavar="DATA", help="Images to adapt to; labels are not read."),
+        click.option("--val", metavar="DATA", help="Images to score on."),
+        click.option("--out", metavar="DIR", required=True, help="Folder for the results."),
+        click.option(
+            "--preset",
+            type=click.Choice(["smoke", "small", "full"]),
+            help="Size of model and schedule.  [default: full with a GPU, else small]",
+        ),
+        click.option("--steps", type=POSITIVE, metavar="N", help="Length of the schedule."),
+        click.option(
+            "--workers", type=POSITIVE, default=1, metavar="N", help="Ray workers for each run."
+        ),
+        click.option(
+            "--set",
+            "settings",
+            metavar="KEY=VALUE",
+            multiple=True,
+            callback=_parse_settings,
+            help="Change a setting of the recipe. Repeatable.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _show_report(folder: str) -> None:
+    click.echo(f"Report: {Path(folder, 'report.html')}")
+
+
+@main.command()
+@click.option("--out", metavar="DIR", default="runs/demo", show_default=True)
+def demo(out: str) -> None:
+    """Compare source-only with an adapted model, on generated scenes."""
+    from shiftdet.experiments.terminal import show_scores
+
+    show_scores({name: result.scores for name, result in shiftdet.demo(out=out).items()})
+    _show_report(out)
+
+
+@main.command()
+@click.option("--model", metavar="NAME|FILE", required=True, help="A zoo model or a recipe file.")
+@run_options
+@click.option("--cagrad/--no-cagrad", default=None, help="Resolve gradient conflicts with CAGrad.")
+@click.option("--seed", type=click.IntRange(min=0), metavar="N", help="Seed of all randomness.")
+def train(**options: Any) -> None:
+    """Train one model. The same command again resumes."""
+    from shiftdet.experiments.terminal import show_scores
+
+    result = shiftdet.train(**options)
+    show_scores({result.folder.name: result.scores})
+    _show_report(options["out"])
+
+
+@main.command()
+@click.argument("space")
+@click.option("--model", metavar="NAME|FILE", help="The model to tune.  [default: the space's]")
+@run_options
+@click.option("--seeds", type=POSITIVE, metavar="N", help="Repeat each trial with N seeds.")
+def tune(**options: Any) -> None:
+    """Sweep recipe settings on Ray Tune. The same command again resumes.
+
+    SPACE is a YAML file or one of: beta, scale_weights, omega, csda_joint.
+    """
+    from shiftdet.experiments.terminal import show_sweep
+
+    show_sweep(shiftdet.tune(**options))
+    _show_report(options["out"])
+
+
+@main.command()
+@click.argument("run")
+@click.argument("data")
+@json_option
+def evaluate(run: str, data: str, as_json: bool) -> None:
+    """Score a run folder or weights file on a data set."""
+    from shiftdet.experiments.inference import scores_as_json
+    from shiftdet.experiments.terminal import show_scores
+
+    scores = shiftdet.evaluate(run, data)
+    if as_json:
+        click.echo(json.dumps(scores_as_json(scores), indent=2))
+    else:
+        show_scores({Path(run).name: scores})
+
+
+@main.command()
+@click.argument("run")
+@click.argument("images")
+@click.option("--out", metavar="FILE.json", help="Where to write.  [default: standard output]")
+@click.option("--draw", metavar="DIR", help="Also save pictures with the boxes drawn.")
+@click.option(
+    "--min-score",
+    type=click.FloatRange(0, 1),
+    metavar="X",
+    help="Drop less confident detections.  [default: list all, draw the confident]",
+)
+def predict(out: str | None, **options: Any) -> None:
+    """Detect objects in an image, a folder or a data set."""
+    shiftdet.predict(out=out or sys.stdout, **options)
+
+
+@main.command()
+@click.option("--port", type=click.IntRange(1, 65535), default=5000, metavar="N", show_default=True)
+def ui(port: int) -> None:
+    """Browse the runs in MLflow, on this machine only."""
+    shiftdet.ui(port=port)

@@ -1,0 +1,51 @@
+"""`shiftdet demo`: source-only against an adapted model, on generated scenes."""
+
+from pathlib import Path
+from typing import Any
+
+from shiftdet.data.scenes import write_scenes
+from shiftdet.experiments import cluster
+from shiftdet.experiments.folders import claim
+from shiftdet.experiments.results import RunResult, samples
+from shiftdet.experiments.runs import Run, read_data
+from shiftdet.experiments.terminal import say
+from shiftdet.experiments.training import complete
+from shiftdet.report.comparison_page import ComparedRun, write_comparison
+from shiftdet.training.history import read_history
+from shiftdet.training.recipe_files import load_recipe
+
+PRESET = "small"
+SCENES = {"train": 160, "val": 48}
+# Both models share these, so that the difference between them is adaptation's own.
+SHARED_SETTINGS: dict[str, Any] = {"steps": 200, "detector.backbone.pretrained": False}
+# A folder name for each model, with its recipe and settings. The first is the baseline.
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "source_only": ("source_only_fcos", {}),
+    "adapted": ("csda_fcos", {"cagrad.enabled": True}),
+}
+NOTE = (
+    "Both models learn from the labelled source scenes, with the same schedule and augmentation. "
+    "The adapted one also sees target scenes, without their labels. The scores are on other "
+    "target scenes, from one seed."
+)
+
+
+def demo(*, out: str | Path = "runs/demo") -> dict[str, RunResult]:
+    """Train both models, with no download, and compare them in `out`/report.html."""
+    folder = Path(out).resolve()
+    capacity = cluster.capacity()
+    results, compared = {}, []
+    with claim(folder, "demo", {}):
+        scenes = write_scenes(folder / "scenes", **SCENES)
+        with cluster.connected():
+            for name, (model, settings) in MODELS.items():
+                recipe = load_recipe(model, PRESET, SHARED_SETTINGS | settings)
+                target = scenes.target if recipe.needs_target else None
+                domains = read_data(recipe, scenes.source, target, scenes.target_val)
+                run = Run(recipe, domains, folder / name)
+                results[name] = result = complete(run, min(2, capacity.slots), capacity)
+                history = read_history(run.folder)
+                compared.append(ComparedRun(name, result.scores, history, samples(run)))
+                say("")
+        write_comparison(folder, title="shiftdet demo", runs=compared, notes=[NOTE])
+    return results

@@ -1,0 +1,77 @@
+"""A run, prepared: its recipe, its data and the folder that records it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from shiftdet.data.dataset import Dataset, Domains
+from shiftdet.data.domains import read_domains
+from shiftdet.errors import ShiftdetError
+from shiftdet.experiments.folders import METRICS, claim
+from shiftdet.settings import flatten
+from shiftdet.training.loop import SCORES_FILE
+from shiftdet.training.recipe import Recipe
+from shiftdet.training.recipe_files import save_recipe
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that a worker needs. It travels pickled, so a user's own term classes travel with it."""
+
+    recipe: Recipe
+    domains: Domains
+    folder: Path  # absolute: workers do not start in the user's directory
+
+    @property
+    def datasets(self) -> dict[str, Dataset]:
+        roles = {role: getattr(self.domains, role) for role in ("source", "target", "val")}
+        return {role: dataset for role, dataset in roles.items() if dataset is not None}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What decides the result. The number of workers and the data's location do not."""
+        fingerprints = {role: dataset.fingerprint for role, dataset in self.datasets.items()}
+        return flatten({**self.recipe.to_dict(), "fingerprint": fingerprints})
+
+    @property
+    def trained(self) -> bool:
+        return (self.folder / SCORES_FILE).exists()
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / METRICS).exists()
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the run's folder, or refuse if it belongs to something else."""
+        with claim(self.folder, "train", self.identity):
+            if not self.finished:
+                save_recipe(self.recipe, self.folder / "recipe.yaml")
+            yield
+
+
+def with_absolute_paths(recipe: Recipe) -> Recipe:
+    """The recipe as a worker can read it from any directory."""
+    backbone = recipe.detector.backbone
+    if backbone.weights is None:
+        return recipe
+    backbone = replace(backbone, weights=str(Path(backbone.weights).expanduser().absolute()))
+    return replace(recipe, detector=replace(recipe.detector, backbone=backbone))
+
+
+def read_data(
+    recipe: Recipe, source: str | Path, target: str | Path | None, val: str | Path | None
+) -> Domains:
+    """Read and check the data sets, and keep those that the recipe uses."""
+    if recipe.needs_target and target is None:
+        raise ShiftdetError(
+            f"{recipe.name} adapts to a target domain. Name its images with --target, "
+            "or train a source-only model."
+        )
+    domains = read_domains(source, target, val, recipe.data)
+    if target is None or recipe.needs_target:
+        return domains
+    note = f"{recipe.name} trains on the source alone, so the target is not used."
+    return replace(domains, target=None, notes=(*domains.notes, note))
