@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from shiftdet.data.dataset import Objects
 
+from shiftdet.data.dataset import Objects
 from shiftdet.evaluation.metrics import score_objects
 from shiftdet.evaluation.predictions import Prediction
 

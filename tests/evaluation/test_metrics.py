@@ -3,9 +3,9 @@ import pytest
 from coco_reference import STATS, load_into_pycocotools, run_pycocotools
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from shiftdet.data.dataset import Objects
 from shiftdet.data.reading import read_dataset
-
 from shiftdet.data.scenes import write_scenes
 from shiftdet.errors import ShiftdetError
 from shiftdet.evaluation.metrics import score, score_objects
@@ -78,9 +78,12 @@ def test_coco_figures_equal_pycocotools(images):
 def literal_voc(images, label):
     """The VOC kit's procedure, a detection at a time: (VOC07, all-point), or None."""
 
-    def iou(a, b):
+    def iou(*boxes):
+        a, b = (np.add(box, [1, 1, 0, 0]) for box in boxes)  # first and last pixel, counted from 1
         shared = np.prod(np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]) + 1, 0))
-        return shared / (np.prod(a[2:] - a[:2] + 1) + np.prod(b[2:] - b[:2] + 1) - shared)
+        return shared and shared / (
+            np.prod(a[2:] - a[:2] + 1) + np.prod(b[2:] - b[:2] + 1) - shared
+        )
 
     total = sum(((true.labels == label) & ~true.crowd).sum() for true, _ in images)
     if not total:
@@ -132,10 +135,10 @@ def test_a_duplicate_is_wrong_for_voc_but_takes_the_next_box_for_coco():
     assert (scores.map50, scores.allpoint_map50) == (100, 50)
 
 
-def test_voc_counts_both_end_pixels():
-    # IoU is 36/81 as it stands and 50/100 with the end pixels.
-    scores = score_objects([truth([[0, 0, 9, 9]])], [found([[0, 0, 9, 4]])], CLASSES)
-    assert (scores.map50, scores.allpoint_map50) == (0, 100)
+@pytest.mark.parametrize(("rows", "expected"), [(5, 100), (4.9, 0)])
+def test_half_overlap_is_just_enough(rows, expected):
+    scores = score_objects([truth([[0, 0, 10, 10]])], [found([[0, 0, 10, rows]])], CLASSES)
+    assert scores.map50 == scores.voc07_map50 == scores.allpoint_map50 == expected
 
 
 def test_only_coco_stops_at_100_detections():

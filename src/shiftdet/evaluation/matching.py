@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shiftdet.data.dataset import Objects
+from shiftdet.data.dataset import ANY_CLASS, Objects
 from shiftdet.evaluation.predictions import Prediction
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -70,9 +70,8 @@ def match(truths: Sequence[Objects], predictions: Sequence[Prediction], classes:
     detection = np.argsort(order)[detection]
     found, true = boxes[detection], true_boxes[truth]
     coco_pairs = _Pairs(detection, truth, _overlap(found, true, crowd[truth]))
-    # The VOC kit counts both end pixels of a side, and has no crowd rule.
-    end_pixel = np.array([0, 0, 1, 1])
-    voc_pairs = _Pairs(detection, truth, _overlap(found + end_pixel, true + end_pixel, False))
+    # The VOC kit's xmax - xmin + 1 is our x2 - x1: the reader has already added that pixel.
+    voc_pairs = _Pairs(detection, truth, _overlap(found, true, crowd=False))
     return Matches(
         scores,
         labels,
@@ -85,14 +84,14 @@ def match(truths: Sequence[Objects], predictions: Sequence[Prediction], classes:
 def _touching(
     truths: Sequence[Objects], predictions: Sequence[Prediction]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Indices of the detections and true boxes of one image and class that may share a pixel."""
+    """Indices of the detections and true boxes of one image and class that overlap."""
     detections, objects = [], []
     first_detection = first_object = 0
     for truth, found in zip(truths, predictions, strict=True):
-        near = (found.labels[:, None] == truth.labels) | (truth.labels < 0)
+        near = (found.labels[:, None] == truth.labels) | (truth.labels == ANY_CLASS)
         for low, high in ((0, 2), (1, 3)):
-            near &= found.boxes[:, low, None] <= truth.boxes[:, high] + 1
-            near &= found.boxes[:, high, None] >= truth.boxes[:, low] - 1
+            near &= found.boxes[:, low, None] < truth.boxes[:, high]
+            near &= found.boxes[:, high, None] > truth.boxes[:, low]
         rows, columns = near.nonzero()
         detections.append(rows + first_detection)
         objects.append(columns + first_object)
