@@ -12,13 +12,13 @@ from PIL import Image, ImageDraw
 
 from shiftdet.errors import ShiftdetError
 
-FORMAT_VERSION = 1  # raise it when the scenes change, so that older folders are written again
+FORMAT_VERSION = 2  # raise it when the scenes change, so that older folders are written again
 HEIGHT, WIDTH = 384, 480
 HUES = {"ball": 0.0, "crate": 0.6, "cone": 0.13}
 # Side lengths and their shares. The first, second and last range are small, medium and large by
 # COCO's bins both in these pixels and after resizing the short side to 600 or 800.
 SIDES = ((12, 15), (36, 45), (48, 90), (102, 140))
-SIDE_SHARES = (0.15, 0.22, 0.4, 0.23)
+SIDE_SHARES = (0.19, 0.21, 0.38, 0.22)
 TRANSMISSION = (0.2, 0.55)  # the share of a scene's light that gets through the fog
 
 Box = tuple[int, int, int, int]  # x, y, width, height
