@@ -106,7 +106,7 @@ def test_the_run_page_shows_everything_and_keeps_names_as_text(tmp_path, samples
         recipe={"name": HOSTILE[0], "cagrad": {"enabled": True}, "sizes": (32, 96)},
         facts={"Source": "<b>data</b>"},
         scores=scores,
-        history=history_of(**dict.fromkeys((*keys, "nodes/source/small"), (1, 2, np.nan))),
+        history=history_of(**dict.fromkeys((*keys, "nodes/source_small"), (1, 2, np.nan))),
         samples=samples,
         notes=["<i>clipped</i>"],
         baseline=replace(scores, map50=87.5),
@@ -146,9 +146,9 @@ def test_the_histogram_counts_every_step_on_its_own_side_of_zero():
     before = [-1e9, -1e-9, 0, *np.linspace(1, 2, 197)]
     history = history_of(**{"cagrad/dot_before": before, "cagrad/dot_after": np.abs(before)})
     *histograms, share = curves.conflict_figure(history, projected=True).axes
-    counts = [[bars.get_data().values.sum() for bars in panel.patches] for panel in histograms]
-    assert counts == [[2, 198], [0, 200]]
-    assert "1% of steps" in share.get_title("left")
+    shares = [[bars.get_data().values.sum() for bars in panel.patches] for panel in histograms]
+    assert shares == [[1, 99], [0, 100]]
+    assert "1% overall" in share.get_title("left")
     plain = curves.conflict_figure(history, projected=False)
     assert [panel.get_title("left") for panel in plain.axes[:-1]] == ["Plain sum"]
 
@@ -232,3 +232,10 @@ def test_a_sweep_in_which_every_trial_failed_still_gets_a_page(tmp_path):
     page = write_sweep(tmp_path, [failed])
     assert "No trial finished" in page.text
     assert "Out of memory" in page.text
+
+
+def test_node_counts_get_a_panel_for_each_domain():
+    keys = [f"nodes/{domain}_{size}" for domain in ("source", "target") for size in ("a", "b")]
+    figure = curves.node_figure(history_of(**dict.fromkeys(keys, (0, 0))))
+    lines = {panel.get_title("left"): panel.get_legend_handles_labels()[1] for panel in figure.axes}
+    assert lines == {"source": ["a", "b"], "target": ["a", "b"]}

@@ -36,16 +36,16 @@ def loss_figure(history: History) -> Figure | None:
 
 @paper_style()
 def node_figure(history: History) -> Figure | None:
-    """Counts logged as nodes/<panel>/<line>, such as a domain and a size bin."""
+    """Counts logged as nodes/<domain>_<size bin>: a panel for each domain."""
     groups: dict[str, list[str]] = {}
     for name in _names(history, "nodes/"):
-        groups.setdefault(name.rpartition("/")[0], []).append(name)
+        groups.setdefault(name.rpartition("_")[0], []).append(name)
     if not groups:
         return None
     figure, axes = panels(len(groups), size=(4.2, 2.4))
     for panel, (group, names) in zip(axes, groups.items(), strict=True):
         for name in names:
-            _plot_averaged(panel, *series(history, f"nodes/{name}"), name.rpartition("/")[2])
+            _plot_averaged(panel, *series(history, f"nodes/{name}"), name.rpartition("_")[2])
         panel.set(title=group, ylabel="Nodes", ylim=(0, 1.25 * panel.get_ylim()[1]))
         panel.legend(ncols=3, loc="upper left", borderpad=0)
     return figure
@@ -61,7 +61,7 @@ def validation_figure(histories: Sequence[tuple[str, History]]) -> Figure | None
     lines = [panel.plot(*curve, marker="o", clip_on=False)[0] for curve in curves]
     if len(lines) > 1:
         panel.legend(lines, [name for name, _ in histories])
-    panel.set(title="Validation", ylabel="AP50", ylim=(0, None))
+    panel.set(title="Validation", ylabel="AP50", xlim=(0, None), ylim=(0, None))
     label_steps(panel)
     return figure
 
@@ -82,19 +82,19 @@ def conflict_figure(history: History, *, projected: bool) -> Figure | None:
     half = HISTOGRAM_BINS // 2
     edges = reach * (np.arange(-half, half + 1) / half)
     for panel, (title, values) in zip(histograms, products.items(), strict=True):
-        counts = np.histogram(values.clip(-reach, reach), edges)[0]
-        panel.stairs(counts[:half], edges[: half + 1], fill=True, color=COLOURS[1])
-        panel.stairs(counts[half:], edges[half:], fill=True, color=COLOURS[0])
+        shares = 100 * np.histogram(values.clip(-reach, reach), edges)[0] / max(1, len(values))
+        panel.stairs(shares[:half], edges[: half + 1], fill=True, color=COLOURS[1])
+        panel.stairs(shares[half:], edges[half:], fill=True, color=COLOURS[0])
         panel.axvline(0, color=GREY, linewidth=0.8)
-        panel.set(title=title, xlabel="Inner product of the gradients", ylabel="Steps")
-        panel.locator_params(axis="y", integer=True)
+        panel.set(title=title, xlabel="Inner product of the gradients", ylabel="% of steps")
         panel.xaxis.set_major_formatter("{x:g}")
     tallest = max(panel.get_ylim()[1] for panel in histograms)
     for panel in histograms:
         panel.set_ylim(0, tallest)
     windows = min(40, max(1, len(steps) // 10))
     share.plot(*_window_means(steps, 100.0 * (before < 0), windows), "o-", color=COLOURS[1], ms=2.5)
-    share.set(title=f"In conflict: {np.mean(before < 0):.0%} of steps", ylabel="%", ylim=(-3, 103))
+    title = f"In conflict: {np.mean(before < 0):.0%} overall"
+    share.set(title=title, ylabel="% of steps", ylim=(-3, 103))
     label_steps(share)
     return figure
 

@@ -56,7 +56,7 @@ def panels(
     columns = math.ceil(count / rows)
     width, height = size[0] * columns, size[1] * rows
     # Fixed margins, in inches: a layout engine would double the time that a page takes.
-    left, right, top, bottom = 0.62, 0.18, 0.32, 0.48
+    left, right, top, bottom = 0.62, 0.22, 0.32, 0.48
     figure = Figure(figsize=(width, height), dpi=DPI)
     grid = figure.add_gridspec(
         rows,

@@ -61,7 +61,7 @@ def _lay_out_axis(panel: Axes, values: Sequence[Any]) -> dict[str, float]:
     """Set the scale and the ticks, and return where each value lies, keyed by its repr."""
     distinct = {repr(value): value for value in values}
     numeric = all(type(value) in (int, float) for value in values)
-    place = distinct if numeric else {key: index for index, key in enumerate(sorted(distinct))}
+    place = {key: distinct[key] if numeric else rank for rank, key in enumerate(sorted(distinct))}
     if numeric and 0 < LOG_RATIO * min(values) < max(values):
         panel.set_xscale("log")
         panel.minorticks_off()
