@@ -21,7 +21,7 @@ MIN_SHOWN_SCORE = 0.4
 
 @dataclass(frozen=True)
 class Sample:
-    """One image of a data set and what a model found in it."""
+    """One image and what a model found in it. The data set must have the model's classes."""
 
     dataset: Dataset
     index: int
