@@ -45,7 +45,8 @@ def read_for_scoring(
 ) -> tuple[Dataset, tuple[str, ...]]:
     """A data set relabelled to a model's classes, and notes on what that changed."""
     dataset = select_classes(read_dataset(location, settings), classes)
-    _refuse_unknown_labels(dataset)
+    # A stray text file is too common to stop for. It still gets its note.
+    _refuse_unknown_labels(dataset, pardoned=(".txt",))
     return dataset, _notes("val", dataset)
 
 
@@ -84,9 +85,10 @@ def _read_source(location: str | Path, settings: DataSettings) -> Dataset:
     return dataset
 
 
-def _refuse_unknown_labels(dataset: Dataset) -> None:
+def _refuse_unknown_labels(dataset: Dataset, pardoned: tuple[str, ...] = ()) -> None:
     """Labels that cannot be read must not pass for no labels."""
-    if unknown := summarise(f for f in dataset.findings if f.what == UNKNOWN_LABELS):
+    suspects = (finding for finding in dataset.findings if finding.what == UNKNOWN_LABELS)
+    if unknown := summarise(f for f in suspects if not f.file.endswith(pardoned)):
         raise ShiftdetError(
             f"{dataset.location} has {unknown[0]}. shiftdet reads {KNOWN_FORMATS}. Export the "
             "labels as one of these or, if there are none, name a folder of images alone."

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shiftdet.data.dataset import fold
 from shiftdet.data.images import SUFFIXES
 from shiftdet.errors import ShiftdetError
 
 # Folders that archivers and file servers add, full of files named like the real ones.
 CLUTTER = ("__MACOSX", "@eaDir")
+HEAD_BYTES = 1 << 16
 
 
 def is_visible(name: str) -> bool:
@@ -24,7 +24,12 @@ def suffix(name: str) -> str:
 
 def stem(name: str) -> str:
     """What an image and its label file have in common."""
-    return fold(name.rpartition(".")[0])
+    return name.rpartition(".")[0]
+
+
+def exists(path: Path | str) -> bool:
+    """Unlike `Path.exists`, False for a name that is too long or out of bounds to the user."""
+    return os.path.exists(path)  # noqa: PTH110
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -83,6 +88,25 @@ def read_utf8(path: Path, limit: int = -1) -> bytes:
         return file.read(limit).removeprefix(codecs.BOM_UTF8)
 
 
+def head(path: Path) -> bytes:
+    """Enough of a file's start to tell its format; nothing if it cannot be read."""
+    try:
+        return read_utf8(path, HEAD_BYTES).lstrip()
+    except ShiftdetError:
+        return b""
+
+
+def read_within(path: Path, limit: int) -> bytes:
+    """The whole file, which is refused unread if it has more than `limit` bytes."""
+    with naming(path):
+        if path.stat().st_size > limit:
+            raise ShiftdetError(
+                f"{path} is over the limit of {limit >> 10:,} KiB for such a file. Check that it "
+                "is the right one."
+            )
+    return read_utf8(path)
+
+
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number."""
     with naming(path):
@@ -99,4 +123,4 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 def _entry_named(folder: Path, name: str) -> Path | None:
     spellings = (folder / spelling for spelling in (name, name.lower(), name.title(), name.upper()))
-    return next((path for path in spellings if path.exists()), None)
+    return next((path for path in spellings if exists(path)), None)

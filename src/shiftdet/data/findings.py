@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-FILES_NAMED = 3
-
 
 @dataclass(frozen=True, slots=True)
 class Finding:
@@ -30,12 +28,12 @@ def by_kind(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
     return dict(groups)
 
 
-def summarise(findings: Iterable[Finding]) -> list[str]:
+def summarise(findings: Iterable[Finding], files_named: int = 3) -> list[str]:
     """One line for each kind of finding, with its total and its first few files."""
     lines = []
     for what, group in by_kind(findings).items():
-        places = [finding.place for finding in group[:FILES_NAMED]]
-        if len(group) > FILES_NAMED:
-            places.append(f"{len(group) - FILES_NAMED:,} more files")
+        places = [finding.place for finding in group[:files_named]]
+        if len(group) > files_named:
+            places.append(f"{len(group) - files_named:,} more files")
         lines.append(f"{what}: {sum(finding.count for finding in group):,}, in {', '.join(places)}")
     return lines

@@ -1,10 +1,11 @@
 """Finding each image on disk and decoding it once, in threads, with the results cached."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +14,10 @@ from shiftdet.data import cache, files
 from shiftdet.data.dataset import fold
 from shiftdet.data.images import UnreadableImage, inspect_image
 
+A = TypeVar("A")
+B = TypeVar("B")
 NAMES_SAMPLED = 50
-BATCH = 1024  # Images handed to the threads at once: an interrupt waits for no more.
+BATCH = 1024  # Images handed to the threads at once, which bounds the queue.
 FACTS = {"height": np.int32, "width": np.int32, "orientation": np.int8, "digest": np.uint64}
 
 
@@ -54,15 +57,20 @@ def inspect_images(folders: Sequence[Path], names: list[str], key: str) -> Inspe
         except UnreadableImage as error:
             unreadable[row] = error.cause
 
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(pending), BATCH):
-            list(pool.map(inspect, pending[start : start + BATCH]))
+    in_threads(inspect, pending)
     if len(pending) > len(unreadable) and entry.is_worth_saving():
         entry.save(pa.table({"name": names, "stamp": stamps, **facts}))
     sizes = np.stack([facts["height"], facts["width"]], axis=1)
     return Inspection(
         root, names, sizes, facts["orientation"], facts["digest"], stamps == 0, unreadable
     )
+
+
+def in_threads(work: Callable[[A], B], items: Sequence[A]) -> list[B]:
+    """`map` over a few threads. Image decoders release the interpreter's lock."""
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        starts = range(0, len(items), BATCH)
+        return [done for start in starts for done in pool.map(work, items[start : start + BATCH])]
 
 
 def _recall(known: pa.Table | None, names: list[str], stamps: np.ndarray) -> dict[str, np.ndarray]:

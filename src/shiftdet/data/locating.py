@@ -4,27 +4,29 @@ import os
 from pathlib import Path
 
 from shiftdet.data import files
-from shiftdet.data.formats import coco, table
-from shiftdet.data.formats.base import USUAL_SPLITS, Reader, Splits, named_splits, split_name
+from shiftdet.data.formats import bdd, cityscapes, coco, kitti, table, voc, yolo
+from shiftdet.data.formats.base import Reader, Splits, is_split, named_splits, split_name
 from shiftdet.data.formats.folder import Images
 from shiftdet.data.images import SUFFIXES
 from shiftdet.errors import ShiftdetError
 
 # The most distinctive layouts first. The first format to recognise a path reads it.
-FINDERS = (coco.find, table.find)
+FINDERS = (cityscapes.find, bdd.find, coco.find, voc.find, kitti.find, yolo.find, table.find)
 SEARCH_DEPTH = 2
 KNOWN_FORMATS = "COCO, Pascal VOC, YOLO, KITTI, BDD100k, Cityscapes and its own Parquet table"
 
 
 def locate(location: str | Path) -> Reader:
-    typed, split = _parse(str(location))
+    typed, split = parse_location(location)
     # Not `resolve`: a link's neighbours, and not its target's, are the rest of the data set.
-    path = Path(os.path.abspath(Path(typed).expanduser()))  # noqa: PTH100
+    path = Path(os.path.abspath(typed))  # noqa: PTH100
     splits = _find(path, SEARCH_DEPTH) or _bare(path)
     if split in splits:
         return splits[split]
     if len(splits) == 1 and split in ("", "all"):
         return next(iter(splits.values()))
+    if split and (error := next(iter(splits.values())).explain_absence(split)):
+        raise error
     names = [name for name in splits if name]
     if not names:
         raise ShiftdetError(f"{typed} has no splits. Name it without ':{split}'.")
@@ -34,12 +36,12 @@ def locate(location: str | Path) -> Reader:
     )
 
 
-def _parse(location: str) -> tuple[str, str]:
+def parse_location(location: str | Path) -> tuple[Path, str]:
     """The path and the split. A path that exists wins, so names may contain a colon."""
-    path, _, split = location.rpartition(":")
+    path, _, split = str(location).rpartition(":")
     for candidate, name in ((location, ""), (path, split)):
-        if candidate and os.path.exists(os.path.expanduser(candidate)):  # noqa: PTH110, PTH111
-            return candidate, split_name(name)
+        if candidate and files.exists(os.path.expanduser(candidate)):  # noqa: PTH111
+            return Path(candidate).expanduser(), split_name(name)
     raise ShiftdetError(f"There is no file or folder at '{location}'. Check the path.")
 
 
@@ -49,7 +51,7 @@ def _find(path: Path, depth: int) -> Splits:
         if splits := find(path):
             return splits
     below = {folder: _find(folder, depth - 1) for folder in files.subfolders(path) if depth}
-    if not any(found or split_name(folder.name) in USUAL_SPLITS for folder, found in below.items()):
+    if not any(found or is_split(folder.name) for folder, found in below.items()):
         return {}
     parts = {
         folder.name: found or {"": Images(folder)}
@@ -58,7 +60,7 @@ def _find(path: Path, depth: int) -> Splits:
     }
     if len(parts) == 1 and not files.files_in(path, SUFFIXES):
         [(name, only)] = parts.items()
-        if split_name(name) not in USUAL_SPLITS:
+        if not is_split(name):
             return only  # A wrapper, such as the top folder of an archive.
     splits = named_splits(
         (f"{folder}/{name}" if name and len(found) > 1 else folder, reader)

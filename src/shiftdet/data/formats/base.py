@@ -39,6 +39,10 @@ class Reader(ABC):
     def read_images(self) -> Dataset:
         """The images alone. It works whatever state the boxes are in."""
 
+    def explain_absence(self, split: str) -> ShiftdetError | None:
+        """Why a split that was asked for is not beside this one, if an archive would bring it."""
+        return None
+
 
 # Split name to reader. The name "" is the split that needs no naming.
 Splits = dict[str, Reader]
@@ -46,6 +50,11 @@ Splits = dict[str, Reader]
 
 def split_name(name: str) -> str:
     return "/".join(SPLIT_SPELLINGS.get(part, part) for part in fold(name).split("/"))
+
+
+def is_split(name: str) -> bool:
+    """Whether a folder is named like a split: `train`, `Valid`, `val2017`."""
+    return split_name(name).rstrip("0123456789") in USUAL_SPLITS
 
 
 def named_splits(readers: Iterable[tuple[str, Reader]]) -> Splits:

@@ -14,7 +14,7 @@ from shiftdet.data import files
 from shiftdet.data.dataset import DROP, Dataset, Objects, build_table
 from shiftdet.data.findings import Finding
 from shiftdet.data.formats.base import Reader, Splits, named_splits, split_name, unlabelled
-from shiftdet.data.formats.json_files import decode, head
+from shiftdet.data.formats.json_files import decode
 from shiftdet.errors import ShiftdetError
 
 Id = int | float | str
@@ -178,7 +178,7 @@ def _split_of(file: Path) -> str:
 def _is_coco(file: Path) -> bool:
     if file.name.lower().startswith(OTHER_TASKS):
         return False
-    start = head(file)
+    start = files.head(file)
     if start.startswith(b"["):
         return False
     # By name as well, so that a damaged file is reported and not taken for an absent one.

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shiftdet.data import files
+from shiftdet.data.archives import Archive
 from shiftdet.data.dataset import Dataset
 from shiftdet.data.findings import Finding
 from shiftdet.data.formats.base import Reader, unlabelled
 from shiftdet.data.images import SUFFIXES
+from shiftdet.errors import ShiftdetError
 
 LABEL_SUFFIXES = {".json", ".jsonl", ".xml", ".csv", ".tsv", ".txt", ".tfrecord", ".mat", ".xlsx"}
 OTHER_IMAGE_SUFFIXES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".exr", ".jxl"}
@@ -49,3 +51,17 @@ class Images(Reader):
 
     def _listing(self) -> list[str]:
         return list(files.walk(self.path, SUFFIXES | LABEL_SUFFIXES | OTHER_IMAGE_SUFFIXES))
+
+
+@dataclass(frozen=True)
+class BenchmarkImages(Images):
+    """A benchmark's images without its label archive. They can only be a target."""
+
+    labels: Archive
+    unpack_in: Path
+
+    def read(self) -> Dataset:
+        raise self.labels.missing_from(self.unpack_in)
+
+    def explain_absence(self, split: str) -> ShiftdetError:
+        return self.labels.missing_from(self.unpack_in)

@@ -5,16 +5,10 @@ from typing import TypeVar
 
 import msgspec
 
-from shiftdet.data.files import naming, read_utf8
+from shiftdet.data.files import naming
 from shiftdet.errors import ShiftdetError
 
 T = TypeVar("T")
-HEAD_BYTES = 1 << 16
-
-
-def head(path: Path) -> bytes:
-    """Enough of a file's start to tell its format."""
-    return read_utf8(path, HEAD_BYTES).lstrip()
 
 
 def decode(data: bytes | msgspec.Raw, kind: type[T], path: Path, what: str) -> T:

@@ -1,0 +1,158 @@
+"""BDD100k: a JSON list of frames for each split, in the 2018 or the 2020 release."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from shiftdet.data import files
+from shiftdet.data.archives import BDD_IMAGES, BDD_LABELS
+from shiftdet.data.dataset import Dataset
+from shiftdet.data.findings import Finding
+from shiftdet.data.formats.base import Box, Collector, Reader, Splits, named_splits, unlabelled
+from shiftdet.data.formats.folder import BenchmarkImages, Images
+from shiftdet.data.formats.json_files import decode
+
+# Both releases' names, brought to Cityscapes' spelling.
+SPELLINGS = {"pedestrian": "person", "motor": "motorcycle", "bike": "bicycle"}
+# BDD100k's own evaluation makes these ignore regions of the class they resemble.
+DOUBTFUL = {"other person": "person", "other vehicle": "car", "trailer": "truck"}
+TIMES_OF_DAY = {"daytime": "daytime", "night": "night", "dawn-dusk": "dawn/dusk"}
+LABEL_FOLDERS = ("labels/det_20", "det_20", "labels", ".")  # The newer release first.
+LABEL_NAME = re.compile(r"(?i)(?:det|det_v2|bdd100k_labels_images)_(train|val|test)\w*\.json")
+
+
+class Attributes(msgspec.Struct, gc=False):
+    timeofday: str | None = None
+    crowd: bool | None = None
+    ignored: bool | None = None
+
+
+class Corners(msgspec.Struct, gc=False):
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+
+
+class Label(msgspec.Struct, gc=False):
+    category: str
+    box2d: Corners | None = None  # Lanes and drivable areas have none.
+    attributes: Attributes | None = None
+
+
+class BareFrame(msgspec.Struct, gc=False):
+    name: str
+    attributes: Attributes | None = None
+
+
+class Frame(BareFrame):
+    labels: list[Label] | None = None
+
+
+F = TypeVar("F", bound=BareFrame)
+
+
+@dataclass(frozen=True)
+class Bdd(Reader):
+    format = "BDD100k"
+    file: Path
+    time_of_day: str | None
+
+    def image_folders(self) -> list[Path]:
+        here, named = self.file.parent, LABEL_NAME.fullmatch(self.file.name)
+        places = [f"{top}/{named[1]}" for top in ("images/100k", "100k", "images") if named]
+        own = [files.child(above, *places) for above in self.file.parents[:3]]
+        return [*filter(None, own), here / "images", here / "data", here]
+
+    def inputs(self) -> Iterable[Path]:
+        return [self.file, self.image_folders()[0]]
+
+    def read_images(self) -> Dataset:
+        frames, notes = self._frames(BareFrame)
+        return unlabelled([frame.name for frame in frames], notes)
+
+    def read(self) -> Dataset:
+        frames, notes = self._frames(Frame)
+        collector = Collector()
+        for frame in frames:
+            boxes = [_box(label, label.box2d) for label in frame.labels or [] if label.box2d]
+            collector.add(frame.name, boxes)
+        return collector.finish().with_findings(notes)
+
+    def _frames(self, kind: type[F]) -> tuple[list[F], list[Finding]]:
+        folders = self.image_folders()
+        if LABEL_NAME.fullmatch(self.file.name) and not any(map(files.holds, folders)):
+            raise BDD_IMAGES.missing_from(_root_above(self.file.parent).parent)
+        what = "a list of BDD100k frames"
+        frames = decode(files.read_utf8(self.file), list[kind], self.file, what)  # type: ignore[valid-type]
+        listed: set[str] = {frame.name for frame in frames}
+        notes = [
+            Finding(f"images left out because {self.file.name} does not list them", name)
+            for name in files.walk(folders[0])
+            if name not in listed
+        ]
+        if self.time_of_day:
+            frames = [
+                f for f in frames if f.attributes and f.attributes.timeofday == self.time_of_day
+            ]
+        return frames, notes
+
+
+def _box(label: Label, corners: Corners) -> Box:
+    name = label.category.lower()
+    flagged = label.attributes and (label.attributes.crowd or label.attributes.ignored)
+    # As in BDD100k's own tools, a box includes the pixel at x2, y2.
+    return Box(
+        SPELLINGS.get(name) or DOUBTFUL.get(name) or label.category,
+        (corners.x1, corners.y1, corners.x2 + 1, corners.y2 + 1),
+        crowd=bool(flagged) or name in DOUBTFUL,
+    )
+
+
+def _root_above(folder: Path) -> Path:
+    while folder.name in ("labels", "det_20", "images", "100k"):
+        folder = folder.parent
+    return folder
+
+
+def _subsets(split: str, file: Path) -> Iterable[tuple[str, Reader]]:
+    yield split, Bdd(file, None)
+    for name, time_of_day in TIMES_OF_DAY.items():
+        yield f"{split}-{name}".lstrip("-"), Bdd(file, time_of_day)
+
+
+def _is_frames(file: Path) -> bool:
+    start = files.head(file)
+    keys = (b'"box2d"', b'"timeofday"')
+    return start.startswith(b"[") and b'"name"' in start and any(key in start for key in keys)
+
+
+def find(path: Path) -> Splits:
+    if path.is_file():
+        known = files.suffix(path.name) == ".json" and _is_frames(path)
+        return named_splits(_subsets("", path)) if known else {}
+    in_split = path.parent.name == "100k"
+    root = _root_above(path.parent) if in_split else path
+    labels: dict[str, Path] = {}
+    for folder in LABEL_FOLDERS:
+        for file in files.files_in(root / folder, [".json"]):
+            # COCO conversions often keep these names. They start with a brace.
+            if (named := LABEL_NAME.fullmatch(file.name)) and files.head(file)[:1] != b"{":
+                labels.setdefault(named[1].lower(), file)
+    if in_split:
+        return named_splits(_subsets("", labels[path.name])) if path.name in labels else {}
+    images = files.subfolders(root / "images" / "100k")
+    if not labels:
+        if images and not files.holds(root, [".json", ".txt", ".xml"]):
+            return named_splits(
+                (f.name, BenchmarkImages(f, BDD_LABELS, root.parent)) for f in images
+            )
+        loose = list(filter(_is_frames, files.files_in(path, [".json"])))
+        labels = {file.stem if len(loose) > 1 else "": file for file in loose}
+    bare = [(folder.name, Images(folder)) for folder in images if folder.name not in labels]
+    subsets = [subset for split, file in labels.items() for subset in _subsets(split, file)]
+    return named_splits([*subsets, *bare]) if labels else {}

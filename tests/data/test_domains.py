@@ -1,0 +1,195 @@
+"""A run's three data sets: class matching, the target's labels, and the five benchmarks."""
+
+import shutil
+
+import layouts
+import pytest
+from layouts import SCENE, boxes_of, in_order, save, save_images, write_coco
+
+from shiftdet.data.dataset import DataSettings
+from shiftdet.data.domains import read_domains, read_for_scoring
+from shiftdet.data.reading import read_dataset
+from shiftdet.data.scenarios import SCENARIOS
+from shiftdet.errors import ShiftdetError
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_coco(tmp_path / "source")
+
+
+@pytest.fixture(scope="module")
+def data_root(tmp_path_factory):
+    return layouts.write_benchmarks(tmp_path_factory.mktemp("benchmarks"))
+
+
+def test_classes_match_by_name_and_dropped_boxes_are_counted(source, tmp_path):
+    scene = {"v": [("CAR", 1, 1, 9, 9), ("tram", 20, 1, 29, 9), ("Person", 40, 1, 49, 9)]}
+    val = write_coco(tmp_path / "val", scene, ["tram", "CAR", "Person"])
+    domains = read_domains(source, None, val)
+    assert domains.val.classes == domains.source.classes == ("person", "car", "bus")
+    assert domains.val.objects(0).labels.tolist() == [1, 0]
+    assert domains.notes == (
+        "val: boxes dropped because 'tram' is not among the classes: 1, in v.jpg",
+        "val: classes with no boxes: bus",
+    )
+
+
+def test_validation_data_with_no_class_in_common_is_refused(source):
+    with pytest.raises(ShiftdetError, match=r"none of the classes cell.*data\.rename"):
+        read_for_scoring(source, ["cell"])
+
+
+def test_names_that_differ_in_case_are_one_class(tmp_path):
+    layouts.write_voc(tmp_path, {"a": [("Car", 1, 1, 9, 9), ("car", 20, 1, 29, 9)]})
+    dataset = read_dataset(tmp_path)
+    assert (dataset.classes, dataset.objects(0).labels.tolist()) == (("Car",), [0, 0])
+
+
+def test_rename_merge_ignore_and_select(source):
+    settings = DataSettings(rename={"CAR": "vehicle", "bus": "vehicle"}, ignore=["Person"])
+    dataset = read_dataset(source, settings)
+    assert dataset.classes == ("vehicle",)
+    assert dataset.all_objects.labels.tolist() == [0, -1, 0, 0, 0]
+    assert dataset.all_objects.crowd.tolist() == [False, True, False, False, False]
+    chosen = read_dataset(source, DataSettings(classes=["bus", "person"]))
+    assert boxes_of(chosen) == {"a": [SCENE["a"][1]], "b": [], "c": [SCENE["c"][2]]}
+    assert chosen.all_objects.labels.tolist() == [1, 0]
+
+
+def test_a_misspelt_class_is_refused(source):
+    with pytest.raises(ShiftdetError, match="names bsu, of which the source"):
+        read_domains(source, None, None, DataSettings(classes=["car", "bsu"]))
+
+
+@pytest.mark.parametrize(
+    ("write", "label"),
+    [
+        (write_coco, "annotations.json"),
+        (layouts.write_voc, "Annotations/a.xml"),
+        (layouts.write_yolo, "labels/train/a.txt"),
+        (layouts.write_kitti, "training/label_2/a.txt"),
+        (layouts.write_cityscapes, "gtFine/train/town/a_gtFine_instanceIds.png"),
+        (save_images, "boxes.csv"),
+    ],
+)
+def test_the_target_has_no_labels_and_needs_none(write, label, source, tmp_path):
+    target = write(tmp_path / "target")
+    before = read_domains(source, target, None).target
+    (target / label).write_bytes(b"\xff{broken")
+    after = read_domains(source, target, None).target
+    assert boxes_of(before) == boxes_of(after) == {"a": [], "b": [], "c": []}
+    assert (before.labelled, before.fingerprint) == (False, after.fingerprint)
+
+
+def test_a_broken_target_file_does_not_pull_in_other_splits(source, tmp_path):
+    save_images(tmp_path / "set/images")
+    save(tmp_path / "set/instances_val.json", layouts.coco_document())
+    with pytest.raises(ShiftdetError, match=r"instances_train\.json is not valid JSON"):
+        read_domains(source, save(tmp_path / "set/instances_train.json", "{"), None)
+
+
+def test_without_labels_really_drops_them(source):
+    bare = read_dataset(source).without_labels()
+    assert bare.table["boxes"].to_pylist() == [[], [], []]
+    assert (bare.classes, bare.labelled, bare.size(0)) == ((), False, (64, 96))
+
+
+def test_unlabelled_data_may_be_scored_but_not_learnt_from(source, tmp_path):
+    bare = save_images(tmp_path / "bare")
+    assert not read_domains(source, None, bare).val.labelled
+    with pytest.raises(ShiftdetError, match="images but no labels"):
+        read_domains(bare, None, None)
+    with pytest.raises(ShiftdetError, match="no boxes to learn from"):
+        read_domains(write_coco(tmp_path / "empty", {"b": []}), None, None)
+
+
+def test_labels_in_an_unknown_format_are_named(source, tmp_path):
+    other = save_images(tmp_path / "other")
+    save(other / "a.json", {"shapes": [], "imagePath": "a.jpg"})
+    for locations in ((other, None, None), (source, None, other)):
+        with pytest.raises(ShiftdetError, match=r"may be labels.*a\.json"):
+            read_domains(*locations)
+
+
+def test_validation_images_that_were_trained_on_are_noted(source, tmp_path):
+    val = write_coco(tmp_path / "val", {"v": SCENE["a"] + SCENE["c"]})
+    shutil.copy(source / "images/c.jpg", val / "images/v.jpg")
+    assert read_domains(source, None, val).notes == (
+        "val: images that are also in the source: 1, in v.jpg (as c.jpg)",
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "sizes"),
+    [
+        ("cityscapes_to_foggy", 8, [5, 5, 5]),
+        ("cityscapes_to_bdd100k", 7, [5, 5, 5]),
+        ("sim10k_to_cityscapes", 1, [4, 5, 5]),
+        ("kitti_to_cityscapes", 1, [2, 5, 5]),
+        ("cityscapes_to_kitti", 1, [5, 2, 2]),
+    ],
+)
+def test_scenarios_read_the_archives_as_they_unpack(name, classes, sizes, data_root):
+    scenario = SCENARIOS[name]
+    scenario.require(data_root)
+    domains = read_domains(*scenario.locations(data_root), scenario.settings)
+    assert [len(domains.source), len(domains.target), len(domains.val)] == sizes
+    assert len(domains.source.classes) == classes
+    assert set(domains.val.all_objects.labels) >= set(range(classes))
+
+
+def test_the_fog_level_is_explicit_and_recorded(data_root):
+    root = data_root / "cityscapes"
+    with pytest.raises(ShiftdetError, match=r"foggy-0\.005, foggy-0\.01, foggy-0\.02, foggy-all"):
+        read_dataset(root / "leftImg8bit_foggy/val")
+    thick = read_dataset(f"{root}:val-foggy-0.02")
+    assert thick.location.endswith("0.02")
+    assert all(thick.file_name(row).endswith("beta_0.02.png") for row in range(len(thick)))
+    assert boxes_of(thick)["c"] == in_order()["c"]
+    assert len(read_dataset(f"{root}:val-foggy-all")) == 3 * len(thick)
+
+
+def test_cityscapes_groups_are_crowd_and_boxes_cover_visible_pixels(tmp_path):
+    objects = [("cargroup", 0, 0, 20, 9), ("car", 30, 10, 70, 40), ("caravan", 50, 5, 90, 50)]
+    dataset = read_dataset(layouts.write_cityscapes(tmp_path, {"a": objects}))
+    found = dataset.objects(0)
+    assert found.boxes.tolist() == [[0, 0, 20, 9], [30, 10, 50, 40]]
+    assert (found.crowd.tolist(), found.areas.tolist()) == ([True, False], [180, 600])
+    assert "caravans" in dataset.findings[0].what
+
+
+def test_kitti_vans_and_dont_care_are_ignore_regions(data_root):
+    dataset = read_dataset(f"{data_root}/kitti:train", SCENARIOS["cityscapes_to_kitti"].settings)
+    objects = dataset.objects(1)
+    assert (objects.labels.tolist(), objects.crowd.tolist()) == ([-1, -1, 0], [True, True, False])
+
+
+def test_bdd_subsets(data_root):
+    sizes = [len(read_dataset(f"{data_root}/bdd100k:val{s}")) for s in ("", "-daytime", "-night")]
+    assert sizes == [6, 5, 1]
+
+
+@pytest.mark.parametrize(
+    ("folder", "location", "archive"),
+    [
+        ("cityscapes/gtFine", "cityscapes:train", "gtFine_trainvaltest.zip"),
+        ("cityscapes/leftImg8bit", "cityscapes:train", "leftImg8bit_trainvaltest.zip"),
+        ("cityscapes/leftImg8bit_foggy", "cityscapes:val-foggy-0.02", "trainvaltest_foggy.zip"),
+        ("kitti/training/label_2", "kitti:train", "data_object_label_2.zip"),
+        ("kitti/training/image_2", "kitti:train", "data_object_image_2.zip"),
+        ("bdd100k/labels", "bdd100k:val-daytime", "bdd100k_det_20_labels_trainval.zip"),
+        ("bdd100k/images", "bdd100k:val-daytime", "bdd100k_images_100k.zip"),
+        ("sim10k/VOC2012/JPEGImages", "sim10k", "repro_10k_images.tgz"),
+        ("sim10k/VOC2012/Annotations", "sim10k", "repro_10k_annotations.tgz"),
+    ],
+)
+def test_a_missing_archive_is_named_with_its_layout(folder, location, archive, data_root, tmp_path):
+    root = shutil.copytree(data_root, tmp_path / "root")
+    shutil.rmtree(root / folder)
+    message = f"{archive} in .*, so that it holds .*{folder.rpartition('/')[2]}"
+    with pytest.raises(ShiftdetError, match=message):
+        read_domains(f"{root}/{location}", None, None)
+    with pytest.raises(ShiftdetError, match=message):
+        for scenario in SCENARIOS.values():
+            scenario.require(root)
