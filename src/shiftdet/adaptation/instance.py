@@ -5,7 +5,7 @@ DAF (Chen et al. 2018), and Eq. 2 of the CSDA paper.
 
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shiftdet.adaptation.adversarial import IS_SOURCE, domain_loss, mlp, reverse_gradient
 from shiftdet.adaptation.term import Losses, Seen, Term, TermSettings
@@ -22,14 +22,18 @@ class InstanceSettings(TermSettings):
         return InstanceAlignment(self, detector)
 
 
+def instance_discriminator(inputs: int, width: int) -> nn.Sequential:
+    layers = mlp([inputs, 4 * width, 4 * width, 1], dropout=0.5)
+    initialise(layers)
+    initialise(layers[-1], std=0.05)
+    return layers
+
+
 class InstanceAlignment(Term):
     def __init__(self, settings: InstanceSettings, detector: Detector) -> None:
         super().__init__()
         self.settings = settings
-        hidden = 4 * detector.width
-        self.discriminator = mlp([detector.instance_width, hidden, hidden, 1], dropout=0.5)
-        initialise(self.discriminator)
-        initialise(self.discriminator[-1], std=0.05)
+        self.discriminator = instance_discriminator(detector.instance_width, detector.width)
 
     def logits(self, instances: Instances, reversal: float) -> Tensor:
         return self.discriminator(reverse_gradient(instances.features, reversal))[..., 0].float()

@@ -37,7 +37,7 @@ def scale_map(side: Tensor, alpha: float, beta: float) -> Tensor:
 
 
 def pair_geometry(found: Tensor, alpha: float, beta: float) -> Tensor:
-    """[N, N, 4] the log offsets of two boxes' centres, and the differences of their mapped sides."""
+    """[N, N, 4] the log offsets of two boxes' centres and the differences of mapped sides."""
     centres, sides = boxes.centres(found), boxes.sides(found).clamp(min=1e-2)
     offsets = ((centres[:, None] - centres).abs() / sides[:, None]).clamp(min=1e-3).log()
     mapped = scale_map(sides, alpha, beta)

@@ -38,6 +38,9 @@ class FcosSettings(DetectorSettings):
     nms_iou: float = 0.6
     merged_stages: int = 3  # the pyramid reads this many of the backbone's last stages
     level_limits: tuple[float, ...] = (64, 128, 256, 512)  # pixels between one level and the next
+    # In strides of the finest level. The head sees every box grown by this on each side. At low
+    # resolution 0.5 gives a location to the many boxes that would fall between two.
+    box_margin: float = 0.0
     tower_depth: int = 4
     candidates: int = 1000  # a level, before suppression
 
@@ -58,15 +61,11 @@ class FcosOutputs:
     features: Features
     points: Tensor  # [N, 2]
     logits: Tensor  # [B, N, K]
-    distances: Tensor  # [B, N, 4] to the left, top, right and bottom side
+    distances: Tensor  # [B, N, 4] to the left, top, right and bottom side, plus the margin
     centerness: Tensor  # [B, N] logits
     valid: Tensor  # [B, N] neither padding nor background inside an ignore region
     labels: Tensor | None = None  # [B, N], K for background
     assigned: Tensor | None = None  # [B, N, 4] the true box of each foreground location
-
-    def predicted_boxes(self) -> Tensor:
-        near, far = self.distances.detach().chunk(2, dim=-1)
-        return torch.cat([self.points - near, self.points + far], dim=-1)
 
 
 class Fcos(Detector[FcosOutputs]):
@@ -79,6 +78,7 @@ class Fcos(Detector[FcosOutputs]):
         width, levels = settings.width, len(settings.level_limits) + 1
         self.neck = pyramid = Pyramid(self.stage_shapes[-settings.merged_stages :], width, levels)
         self.level_shapes, self.instance_width = pyramid.shapes, width
+        self.margin = settings.box_margin * pyramid.shapes[0].stride
         self.class_tower = conv_tower(width, settings.tower_depth)
         self.box_tower = conv_tower(width, settings.tower_depth)
         self.classifier = nn.Conv2d(width, classes, 3, padding=1)
@@ -119,7 +119,7 @@ class Fcos(Detector[FcosOutputs]):
         x, y = points.T.contiguous()
         x1, y1, x2, y2 = truth.boxes[..., None].unbind(dim=2)
         left, top, right, bottom = x - x1, y - y1, x2 - x, y2 - y  # each [B, M, N]
-        inside = left.minimum(right).minimum(top.minimum(bottom)) > 0
+        inside = left.minimum(right).minimum(top.minimum(bottom)) > -self.margin
         reach = left.maximum(right).maximum(top.maximum(bottom))
         fits = inside & (reach >= lowest) & (reach <= highest) & truth.is_object[..., None]
         area, match = torch.where(fits, boxes.areas(truth.boxes)[..., None], math.inf).min(dim=1)
@@ -137,7 +137,7 @@ class Fcos(Detector[FcosOutputs]):
 
         near, far = outputs.assigned.chunk(2, dim=-1)
         target = torch.cat([outputs.points - near, far - outputs.points], dim=-1)
-        target = torch.where(positive[..., None], target, 1)
+        target = torch.where(positive[..., None], target + self.margin, 1)
         near, far = target.chunk(2, dim=-1)
         centerness = (near.minimum(far) / near.maximum(far)).prod(dim=-1).sqrt() * positive
 
@@ -153,8 +153,12 @@ class Fcos(Detector[FcosOutputs]):
             "centerness": masked_mean(off_centre, positive),
         }
 
+    def _predicted_boxes(self, outputs: FcosOutputs) -> Tensor:
+        near, far = (outputs.distances.detach() - self.margin).chunk(2, dim=-1)
+        return torch.cat([outputs.points - near, outputs.points + far], dim=-1)
+
     def instances(self, outputs: FcosOutputs) -> Instances:
-        found = outputs.predicted_boxes()
+        found = self._predicted_boxes(outputs)
         if outputs.labels is not None and outputs.assigned is not None:
             found = torch.where((outputs.labels < self.classes)[..., None], outputs.assigned, found)
         vectors = torch.cat([flatten_map(level.values) for level in outputs.features.levels], dim=1)
@@ -172,7 +176,7 @@ class Fcos(Detector[FcosOutputs]):
             best.append(start + scores[:, start : start + length].topk(count).indices)
             start += length
         chosen = torch.cat(best, dim=1)
-        found = take(outputs.predicted_boxes(), chosen // self.classes)
+        found = take(self._predicted_boxes(outputs), chosen // self.classes)
         return Detections(found, take(scores, chosen), chosen % self.classes)
 
 

@@ -10,6 +10,19 @@ full:
     optimizer: {lr: 0.0025, warmup_steps: 1000, drop_at: 0.9}
     detector:
       backbone: {taps: [features.16, features.23, features.30]}
+  detr:
+    steps: 37200  # 50 passes over Cityscapes
+    input: {size: 800, max_aspect: 1.666, jitter: [0.6, 1.0]}
+    batch: {images: 1, micro_batches: 4}
+    optimizer:
+      name: adamw
+      lr: 0.0002
+      weight_decay: 0.0001
+      backbone_lr_factor: 0.1
+      bias_lr_factor: 1
+      clip: 0.1
+      warmup_steps: 0
+      drop_at: 0.8
 
 small:
   all:
@@ -18,6 +31,8 @@ small:
     input: {size: 192, jitter: [0.7, 1.3]}
     batch: {images: 2, micro_batches: 2}
     nodes: {count: 64}
+    strong_weak: {norm_group: 8}
+    idf: {norm_group: 8}
     optimizer: &adamw
       name: adamw
       lr: 0.002
@@ -29,7 +44,7 @@ small:
     detector:
       width: 64
       merged_stages: 2
-      backbone: {name: resnet18.tv_in1k, taps: [layer1, layer2, layer3], frozen_through: layer1}
+      backbone: {name: resnet18.tv_in1k, taps: [layer2.0, layer2, layer3], frozen_through: layer1}
   faster_rcnn:
     detector:
       rois: 64
@@ -38,6 +53,12 @@ small:
       rpn: {anchor_sizes: [32, 64, 128, 256], train_counts: [1000, 128], test_counts: [1000, 100]}
   fcos:
     detector: {level_limits: [], tower_depth: 2}
+  detr:
+    optimizer: {clip: 0.1}
+    detector:
+      extra_levels: 0
+      transformer:
+        {encoder_layers: 1, decoder_layers: 3, heads: 4, hidden_width: 128, queries: 100, dropout: 0}
 
 smoke:
   all:
@@ -47,6 +68,8 @@ smoke:
     input: {size: 64}
     batch: {images: 2, micro_batches: 2}
     nodes: {count: 32}
+    strong_weak: {norm_group: 8}
+    idf: {norm_group: 8}
     optimizer: {<<: *adamw, backbone_lr_factor: 1}
     detector:
       width: 32
@@ -64,3 +87,7 @@ smoke:
       rpn: {anchor_sizes: [64, 128, 256], train_counts: [300, 64], test_counts: [300, 32]}
   fcos:
     detector: {level_limits: [256], tower_depth: 1}
+  detr:
+    detector:
+      transformer:
+        {encoder_layers: 2, decoder_layers: 2, heads: 4, hidden_width: 64, queries: 25, dropout: 0}

@@ -77,7 +77,7 @@ class Step:
         device = self.workers.device
         _seed(device, self.recipe.seed, batch.number)
         inputs = (batch.source.to(device), batch.target and batch.target.to(device), progress)
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             return torch.func.functional_call(
                 self.model, self._bf16_weights, inputs, tie_weights=False
             )

@@ -1,0 +1,8 @@
+# IDF (Lang et al. 2023), without its CycleGAN stage.
+detector: {type: faster_rcnn}
+terms: [idf]
+idf: {image_weight: 1.0, instance_weight: 0.5, reversal: 1.0, pseudo_weight: 0.5}
+presets:
+  full:
+    detector:
+      backbone: {taps: [features.13, features.20, features.29]}  # relu3_2, relu4_2 and relu5_3

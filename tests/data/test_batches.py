@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+import torch
+from builders import truth_of
+from PIL import Image
+
+from shiftdet.data.batches import Sampler, prefetch
+from shiftdet.data.dataset import Objects
+from shiftdet.data.transforms import InputSettings, resize
+
+
+class WhiteBoxes:
+    """Black images of several shapes, each with one white box."""
+
+    labelled = True
+
+    def __init__(self, folder):
+        self.folder = folder
+        for index in range(len(self)):
+            pixels = np.zeros((100 + 20 * index, 160, 3), np.uint8)
+            pixels[20:60, 10 * index : 10 * index + 50] = 255
+            Image.fromarray(pixels).save(self.path(index))
+
+    def __len__(self):
+        return 5
+
+    def path(self, index):
+        return self.folder / f"{index}.png"
+
+    def objects(self, index):
+        box = np.array([[10 * index, 20, 10 * index + 50, 60]], np.float32)
+        return Objects(box, np.array([index]), np.array([False]), np.array([2000.0]))
+
+
+@pytest.fixture
+def sampler(tmp_path):
+    return Sampler(WhiteBoxes(tmp_path), InputSettings(size=64, jitter=(0.6, 1.5)), 2, (0,))
+
+
+def test_boxes_follow_their_pixels_through_jitter_and_flips(sampler):
+    sizes, on_the_left = set(), set()
+    for number in range(20):
+        batch = sampler.batch(number)
+        for image, (box,), size in zip(batch.pixels, batch.truth.boxes, batch.sizes, strict=True):
+            rows, columns = torch.nonzero(image[0] > 127).T
+            extent = torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
+            assert (extent - box).abs().max() <= 1
+            sizes.add(size.min().item())
+            on_the_left.add(bool(box[0] + box[2] < size[0]))
+    assert len(sizes) > 3 and on_the_left == {True, False}
+
+
+def test_every_image_comes_once_an_epoch_in_a_new_order(sampler):
+    drawn = [index for number in range(10) for index in sampler.indices(number)]
+    epochs = [tuple(drawn[start : start + 5]) for start in range(0, 20, 5)]
+    assert all(sorted(epoch) == list(range(5)) for epoch in epochs)
+    assert len(set(epochs)) > 1
+
+
+def test_loader_threads_change_no_batch(sampler):
+    for number, batch in enumerate(prefetch(sampler.batch, range(12), threads=3)):
+        assert torch.equal(batch.pixels, sampler.batch(number).pixels)
+    assert number == 11
+
+
+def test_flat_boxes_drop_out_and_crowds_are_not_objects():
+    truth = truth_of([([5, 5, 5.2, 9], 0), ([0, 0, 4, 4], 1), ([1, 1, 9, 9], -1, True)], [])
+    assert truth.is_object.tolist() == [[True, False, False], [False] * 3]
+    assert truth.is_ignored.tolist() == [[False, True, False], [False] * 3]
+    assert truth.labels[0, 0] == 1
+
+
+def test_the_published_sizes_and_the_cap_on_the_long_side():
+    cityscapes = torch.zeros(3, 1024, 2048, dtype=torch.uint8)
+    assert resize(cityscapes, 600, InputSettings()).shape == (3, 600, 1200)
+    assert resize(cityscapes, 800, InputSettings(size=800, max_aspect=1.666)).shape[2] == 1333

@@ -1,0 +1,193 @@
+import errno
+import json
+import logging
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+from builders import smoke
+from safetensors.torch import load_file, save_file
+
+from shiftdet.data.domains import read_domains
+from shiftdet.errors import ShiftdetError
+from shiftdet.evaluation.metrics import score
+from shiftdet.training import checkpoints, history
+from shiftdet.training.feed import Feed
+from shiftdet.training.loop import fit
+from shiftdet.training.model import Model
+from shiftdet.training.weights import load_predictor
+from shiftdet.training.workers import Workers
+
+CPU = Workers.current("cpu")
+# IDF has phases, dropout, a frozen labeller and parameters that are idle at first.
+OPTIONS = {"steps": 8, "evaluations": 2, "cagrad.enabled": True, "input.jitter": [0.8, 1.2]}
+
+
+class Stop(Exception):
+    pass
+
+
+@pytest.fixture(scope="module")
+def domains(tiny_scenes):
+    return read_domains(tiny_scenes.source, tiny_scenes.target, tiny_scenes.target_val)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(domains, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    fit(smoke("idf", OPTIONS), domains, folder, CPU)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def checkpoint_every_step(monkeypatch):
+    monkeypatch.setattr(checkpoints, "LONGEST_GAP_SECONDS", 0)
+
+
+def stop_after(steps, recipe, domains, folder):
+    def callback(rows):
+        if rows[-1]["step"] == steps:
+            raise Stop
+
+    with pytest.raises(Stop):
+        fit(recipe, domains, folder, CPU, callback=callback)
+
+
+def assert_same_run(first, second):
+    weights = [load_file(folder / "model.safetensors") for folder in (first, second)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    one, other = (
+        [{k: v for k, v in row.items() if "throughput" not in k} for row in history.read_history(f)]
+        for f in (first, second)
+    )
+    assert one == other and [row["step"] for row in one] == list(range(1, 9))
+
+
+@pytest.mark.parametrize("steps", [1, 5, 8])
+def test_a_stopped_run_resumes_bit_for_bit(steps, domains, undisturbed, tmp_path):
+    stop_after(steps, smoke("idf", OPTIONS), domains, tmp_path)
+    fit(smoke("idf", OPTIONS), domains, tmp_path, CPU)
+    assert_same_run(tmp_path, undisturbed)
+    assert (tmp_path / "scores.json").read_text() == (undisturbed / "scores.json").read_text()
+    assert len(list((tmp_path / "checkpoints").iterdir())) <= 2
+
+
+@pytest.mark.parametrize("damage", ["cut short", "overwritten"])
+def test_a_damaged_checkpoint_falls_back(damage, domains, undisturbed, tmp_path, caplog):
+    stop_after(5, smoke("idf", OPTIONS), domains, tmp_path)
+    newest = checkpoints.list_checkpoints(tmp_path)[-1]
+    content, half = newest.read_bytes(), newest.stat().st_size // 2
+    rest = b"" if damage == "cut short" else b"\x7f" * 999 + content[half + 999 :]
+    newest.write_bytes(content[:half] + rest)
+    with caplog.at_level(logging.WARNING):
+        fit(smoke("idf", OPTIONS), domains, tmp_path, CPU)
+    assert newest.name in caplog.text
+    assert_same_run(tmp_path, undisturbed)
+
+
+def test_another_seed_gives_another_run(domains, undisturbed, tmp_path):
+    stop_after(1, smoke("idf", OPTIONS | {"seed": 1}), domains, tmp_path)
+    first_rows = [history.read_history(folder)[0] for folder in (tmp_path, undisturbed)]
+    assert first_rows[0]["loss/total"] != first_rows[1]["loss/total"]
+
+
+def test_the_weights_file_alone_gives_the_logged_scores(domains, undisturbed):
+    predictor = load_predictor(undisturbed / "model.safetensors", "cpu")
+    scores = score(domains.val, list(predictor.predict(domains.val)))
+    assert predictor.classes == domains.source.classes
+    assert asdict(scores) == json.loads((undisturbed / "scores.json").read_text())
+    rows = history.read_history(undisturbed)
+    assert [row["step"] for row in rows if "val/map50" in row] == [4, 8]
+    conflicts = [row["cagrad/conflict"] for row in rows if "cagrad/conflict" in row]
+    assert rows[-1]["cagrad/conflict_rate"] == sum(conflicts) / len(conflicts)
+
+
+def test_a_run_branches_from_a_checkpoint_with_other_terms(domains, tmp_path):
+    stop_after(3, smoke("source_only_rcnn", {"steps": 5}), domains, tmp_path / "trunk")
+    start = checkpoints.newest_checkpoint(tmp_path / "trunk")
+    fit(smoke("daf", {"steps": 5}), domains, tmp_path / "branch", CPU, start=start)
+    fit(smoke("source_only_rcnn", {"steps": 5}), domains, tmp_path / "trunk", CPU)
+    branch, trunk = (history.read_history(tmp_path / name, 3)[0] for name in ("branch", "trunk"))
+    assert branch["loss/rpn_class"] == trunk["loss/rpn_class"] and "loss/pixel" in branch
+
+
+def test_the_target_reaches_training_without_labels(domains):
+    labelled = replace(domains, target=domains.val)
+    (batch, _) = next(Feed(smoke("daf"), labelled, CPU).steps(0))
+    assert batch.source.truth is not None and batch.target.truth is None
+
+
+def fail_in_third_step(monkeypatch, fault):
+    forward = Model.forward
+
+    def faulty(model, source, target, progress):
+        losses = forward(model, source, target, progress)
+        if progress >= 0.2:
+            fault(losses)
+        return losses
+
+    monkeypatch.setattr(Model, "forward", faulty)
+
+
+def test_a_nan_names_its_step_loss_and_images_and_keeps_the_checkpoint(
+    domains, tmp_path, monkeypatch
+):
+    fail_in_third_step(monkeypatch, lambda losses: losses.detection["box"].mul_(torch.nan))
+    recipe = smoke("source_only_fcos")
+    with pytest.raises(ShiftdetError, match="loss/box became nan in step 3") as error:
+        fit(recipe, domains, tmp_path, CPU)
+    assert all(name in str(error.value) for name in Feed(recipe, domains, CPU).file_names(2))
+    kept = torch.load(checkpoints.newest_checkpoint(tmp_path))
+    assert kept["step"] == 2 and all(t.isfinite().all() for t in kept["model"].values())
+
+
+def test_running_out_of_device_memory_names_the_setting(domains, tmp_path, monkeypatch):
+    def exhaust(_):
+        raise torch.OutOfMemoryError
+
+    fail_in_third_step(monkeypatch, exhaust)
+    with pytest.raises(ShiftdetError, match=r"batch\.images"):
+        fit(smoke("source_only_fcos"), domains, tmp_path, CPU)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(domains, tmp_path, monkeypatch):
+    recipe = smoke("source_only_fcos")
+    stop_after(2, recipe, domains, tmp_path)
+    before = sorted((tmp_path / "checkpoints").iterdir())
+
+    def full(_, file):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", full)
+    with pytest.raises(ShiftdetError, match="No space left"):
+        fit(recipe, domains, tmp_path, CPU)
+    assert sorted((tmp_path / "checkpoints").iterdir()) == before
+
+
+def test_following_a_history_across_a_rewind_gives_each_step_once(tmp_path):
+    tail = history.HistoryTail(tmp_path)
+    assert tail.read() == []
+    history.append_history(tmp_path, [{"step": step, "rate": 1.25} for step in (1, 2, 3)])
+    with (tmp_path / history.FILE_NAME).open("a") as file:
+        file.write('{"step": 4, "ra')  # a writer was killed here
+    assert [row["step"] for row in tail.read()] == [1, 2, 3]
+    history.rewind_history(tmp_path, 1)
+    history.append_history(tmp_path, [{"step": step} for step in range(2, 9)])
+    assert [row["step"] for row in tail.read()] == [4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [(None, "not written by shiftdet"), ({"shiftdet_format_version": "99"}, "Upgrade shiftdet")],
+)
+def test_foreign_weights_are_refused(metadata, message, tmp_path):
+    save_file({"weight": torch.zeros(1)}, tmp_path / "model.safetensors", metadata)
+    with pytest.raises(ShiftdetError, match=message):
+        load_predictor(tmp_path)
+
+
+def test_a_pickle_is_never_loaded_as_weights(tmp_path):
+    torch.save({"weight": torch.zeros(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(ShiftdetError, match="not a whole safetensors file"):
+        load_predictor(tmp_path)

@@ -1,0 +1,86 @@
+"""Every recipe in `models/`. A new one is covered without an edit here."""
+
+import pytest
+import torch
+from builders import CLASSES, EVERY_TARGET_NODE, micro_batch, model_of, random_batch, smoke
+from safetensors.torch import load_file
+
+from shiftdet.training.model import Model
+from shiftdet.training.predictor import Predictor
+from shiftdet.training.recipe_files import load_recipe, model_names
+from shiftdet.training.step import Step
+from shiftdet.training.weights import load_predictor, save_weights
+from shiftdet.training.workers import Workers
+
+CPU = Workers.current("cpu")
+RULES = [
+    pytest.param(name, cagrad, id=f"{name}-{'cagrad' if cagrad else 'sum'}")
+    for name in model_names()
+    for cagrad in ([False, True] if smoke(name).terms else [False])
+]
+
+
+def all_finite(tensors):
+    return all(tensor.isfinite().all() for tensor in tensors)
+
+
+def saved(model, path):
+    predictor = Predictor(model.detector, model.recipe, ("a", "b", "c"), CPU.device)
+    save_weights(predictor, path / "model.safetensors")
+    return predictor
+
+
+@pytest.mark.parametrize(("name", "cagrad"), RULES)
+def test_a_recipe_trains_and_its_saved_model_predicts_the_same(name, cagrad, tmp_path):
+    nodes = EVERY_TARGET_NODE if "nodes" in smoke(name).terms else {}
+    model = model_of(name, {"cagrad.enabled": cagrad, "optimizer.lr": 1e-4, **nodes})
+    step = Step(model, CPU)
+    for number, objects in ((6, (0, 0)), (7, (3, 0)), (8, (4, 3))):
+        figures = step(number, [micro_batch(number, objects)])
+        assert all_finite(figures.values()) and all_finite(model.parameters())
+    assert ("cagrad/tau1" in figures) == cagrad
+    assert [name for name, p in step.parameters.items() if p.grad is None] == []
+
+    for layer_name, bias in model.detector.named_parameters():
+        if "class" in layer_name and layer_name.endswith("bias"):
+            bias.data.zero_()  # so that a model of three steps detects something
+    image = random_batch(9, sizes=[(96, 120)]).pixels[0]
+    trained = saved(model, tmp_path).predict_image(image)
+    loaded = load_predictor(tmp_path, "cpu").predict_image(image)
+    assert len(trained.scores) > 0
+    torch.testing.assert_close(vars(loaded), vars(trained), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("detector", ["rcnn", "fcos"])
+def test_csda_saves_exactly_the_plain_detector(detector, tmp_path):
+    saved(model_of(f"csda_{detector}"), tmp_path)
+    plain = model_of(f"source_only_{detector}").detector.state_dict()
+    stored = load_file(tmp_path / "model.safetensors")
+    assert {k: v.shape for k, v in stored.items()} == {k: v.shape for k, v in plain.items()}
+
+
+def published_schedule(name):
+    """The optimiser, its learning rate, the steps, and the step of the tenfold drop."""
+    if name in ("source_only_detr", "sfa"):
+        return torch.optim.AdamW, 2e-4, None, 0.8
+    if name in ("source_only_fcos", "csda_fcos", "csda_rcnn"):
+        return torch.optim.SGD, 0.0025, 100_000, 0.9
+    return torch.optim.SGD, 1e-3, 70_000, 5 / 7
+
+
+@pytest.mark.parametrize("name", model_names())
+def test_a_full_recipe_takes_a_step_on_the_papers_schedule(name):
+    kind, lr, steps, drop = published_schedule(name)
+    few_rois = {"detector.rois": 8, "detector.rpn.test_counts": [100, 8]}
+    is_rcnn = smoke(name).detector.type == "faster_rcnn"
+    overrides = {"detector.backbone.pretrained": False, **(few_rois if is_rcnn else {})}
+    recipe = load_recipe(name, "full", overrides)
+    drop = round(drop * recipe.steps)
+    assert recipe.steps == (steps or recipe.steps)
+    assert [recipe.learning_rate(n) for n in (drop - 1, drop)] == pytest.approx([lr, lr / 10])
+
+    step = Step(Model(recipe, CLASSES), CPU)
+    figures = step(drop, [micro_batch(objects=[4], sizes=[(160, 160)])])
+    assert type(step.optimizer) is kind
+    assert all_finite(figures.values()) and figures["gradient_norm"] > 0
+    assert [name for name, p in step.parameters.items() if p.grad is None] == []
