@@ -55,6 +55,16 @@ def _parse_settings(_: click.Context, __: click.Parameter, assignments: tuple[st
         raise click.ClickException(str(error)) from None
 
 
+set_option = click.option(
+    "--set",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_parse_settings,
+    help="Change a setting of the recipe. Repeatable.",
+)
+
+
 def run_options(command: Callable[..., None]) -> Callable[..., None]:
     """The options that `train` and `tune` share."""
     options = [
@@ -71,14 +81,7 @@ def run_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--workers", type=POSITIVE, default=1, metavar="N", help="Ray workers for each run."
         ),
-        click.option(
-            "--set",
-            "settings",
-            metavar="KEY=VALUE",
-            multiple=True,
-            callback=_parse_settings,
-            help="Change a setting of the recipe. Repeatable.",
-        ),
+        set_option,
     ]
     for option in reversed(options):
         command = option(command)
@@ -159,6 +162,27 @@ def evaluate(run: str, data: str, as_json: bool) -> None:
 def predict(out: str | None, **options: Any) -> None:
     """Detect objects in an image, a folder or a data set."""
     shiftdet.predict(out=out or sys.stdout, **options)
+
+
+@main.command()
+@click.argument("data")
+@click.argument("other", required=False)
+@click.option("--out", metavar="DIR", help="Also write a report with the boxes drawn.")
+@set_option
+@json_option
+def check(as_json: bool, **options: Any) -> None:
+    """Validate a data set, and compare it with another.
+
+    The exit status is 1 if training would stop on it.
+    """
+    from shiftdet.experiments.checking import show_check
+
+    result = shiftdet.check(**options)
+    if as_json:
+        click.echo(json.dumps(result.to_json(), indent=2))
+    else:
+        show_check(result)
+    sys.exit(0 if result.ok else 1)
 
 
 @main.command()

@@ -98,6 +98,7 @@ def _private_ray() -> Iterator[None]:
             "PYTHONUSERBASE": site.getuserbase(),  # keeps `pip install --user` packages importable
             "RAY_AUTH_TOKEN": secrets.token_hex(32),  # in place of a token file at home
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
+            "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process starves the training
         }
         try:
             # This process read the loopback switch when it imported Ray.

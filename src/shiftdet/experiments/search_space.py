@@ -18,7 +18,7 @@ from optuna.distributions import (
 
 from shiftdet.errors import ShiftdetError
 from shiftdet.report.trials import TrialResult
-from shiftdet.settings import parse, read_yaml
+from shiftdet.settings import flatten, parse, read_yaml
 
 MAX_TRIALS = 10_000
 Point = dict[str, Any]  # a value for each swept setting
@@ -35,6 +35,12 @@ class Range:
         if self.integer:
             return IntDistribution(math.ceil(self.low), math.floor(self.high), log=self.log)
         return FloatDistribution(self.low, self.high, log=self.log)
+
+    def examples(self) -> list[Any]:
+        """Both ends and, so that a setting for whole numbers refuses it early, a fraction."""
+        if self.integer:
+            return [math.ceil(self.low), math.floor(self.high)]
+        return [self.low, self.high, self.low + (self.high - self.low) / math.pi]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +59,12 @@ class SearchSpace:
         return self.samples or math.prod(map(len, self._values().values()))
 
     def _values(self) -> dict[str, list[Any]]:
-        """Each setting's choices, or the two ends of its range."""
-        ends = {
-            key: (d.low, d.high) for key, d in self._distributions().items() if hasattr(d, "low")
+        return {
+            key: values.examples() if isinstance(values, Range) else values
+            for key, values in self.sweep.items()
         }
-        return {key: list(ends.get(key, values)) for key, values in self.sweep.items()}
 
-    def _distributions(self) -> dict[str, Any]:
+    def _distributions(self) -> dict[str, BaseDistribution]:
         # Optuna draws the index of a choice, so that a choice may be a list or a mapping.
         return {
             key: values.distribution()
@@ -120,7 +125,7 @@ class SearchSpace:
         if "seed" in self.sweep:
             raise ShiftdetError("The best seed means nothing. Use `seeds: N` to repeat each trial.")
         for key, values in self.sweep.items():
-            if key in self.set:
+            if key in flatten(self.set):
                 raise ShiftdetError(f"{key} is both swept and set. Remove one of the two.")
             if isinstance(values, list):
                 if not values:
@@ -155,6 +160,10 @@ def load_space(space: str | Path) -> SearchSpace:
         )
     content = read_yaml(path)
     try:
-        return parse(SearchSpace, content)
+        parsed = parse(SearchSpace, content)
+        for key, values in content["sweep"].items():
+            if isinstance(values, dict):
+                parse(Range, values, key)  # refuses a misspelt key
+        return parsed
     except ShiftdetError as error:
         raise ShiftdetError(f"{path}: {error}") from None
