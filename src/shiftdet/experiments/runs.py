@@ -1,8 +1,8 @@
 """A run, prepared: its recipe, its data and the folder that records it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,11 @@ class Run:
     recipe: Recipe
     domains: Domains
     folder: Path  # absolute: workers do not start in the user's directory
+
+    def __getstate__(self) -> dict[str, Any]:
+        for settings in (self.recipe.detector, *self.recipe.terms.values()):
+            _drop_parser(settings)
+        return vars(self)
 
     @property
     def datasets(self) -> dict[str, Dataset]:
@@ -50,6 +55,15 @@ class Run:
             if not self.finished:
                 save_recipe(self.recipe, self.folder / "recipe.yaml")
             yield
+
+
+def _drop_parser(settings: Any) -> None:
+    """msgspec caches a parser on each dataclass that it reads, and that cannot be pickled."""
+    if is_dataclass(settings):
+        with suppress(AttributeError):
+            delattr(type(settings), "__msgspec_cache__")
+        for section in vars(settings).values():
+            _drop_parser(section)
 
 
 def with_absolute_paths(recipe: Recipe) -> Recipe:

@@ -15,6 +15,7 @@ import torch
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
+from shiftdet.adaptation.catalogue import TERMS
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments.cluster import Capacity
 from shiftdet.experiments.execution import RESTARTS, fit_here, fit_on_workers, ray_storage
@@ -105,6 +106,8 @@ def _run_trial(run: Run, workers: int, share: Mapping[str, float]) -> None:
             while not wait([training], timeout=0.5).done:
                 report(tail.read())
             training.result()
+        # The report reopens the weights file, which may name a term from the user's script.
+        TERMS.update({name: type(settings) for name, settings in run.recipe.terms.items()})
         finish(run)
     except Exception as error:  # not raised, or Tune would retry it as it does a lost process
         tune.report({"error": str(error) if isinstance(error, ShiftdetError) else repr(error)})
