@@ -1,0 +1,2 @@
+# Deformable DETR without adaptation. Trained on the target's labels, it is the oracle.
+detector: {type: detr}
