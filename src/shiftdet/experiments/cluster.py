@@ -17,7 +17,7 @@ from unittest.mock import patch
 import ray
 import torch
 from ray._private import ray_constants, services, state, utils
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments.process import environment, environment_defaults, keeping_handler
@@ -87,6 +87,7 @@ def _private_ray() -> Iterator[None]:
     for_workers = {
         "HOME": str(Path.home()),
         "HF_HUB_OFFLINE": "1",  # the driver has fetched the initial weights
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process fewer to start
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }

@@ -60,7 +60,7 @@ def fit_on_workers(run: "Run", workers: int, share: Mapping[str, float]) -> None
                 name="train",
                 storage_path=storage,
                 failure_config=FailureConfig(max_failures=RESTARTS),
-                callbacks=[_StopOnUserError()],
+                callbacks=[_StopOnUserError()],  # type: ignore[list-item]  # typed as Train V1's
             ),
         )
         try:

@@ -135,11 +135,11 @@ def _as_report(recipe: Recipe, step: int, score: float) -> dict[str, float]:
 
 def _asha(sweep: Sweep, recipe: Recipe) -> ASHAScheduler:
     """Stops the worse half of the trials at evaluations 1, 2, 4 and so on."""
-    scheduler = ASHAScheduler(
+    scheduler: Any = ASHAScheduler(  # replayed below with stand-ins for the trials
         "evaluation", "score", "max", max_t=recipe.evaluations, reduction_factor=2
     )
     for trial, _ in sweep.ended():  # on a resume, new trials must beat the earlier ones too
-        earlier: Any = SimpleNamespace(trial_id=trial.name)
+        earlier = SimpleNamespace(trial_id=trial.name)
         scheduler.on_trial_add(None, earlier)
         for step, score in evaluations(trial.folder):
             scheduler.on_trial_result(

@@ -51,7 +51,7 @@ def progress(total: int, poll: Callable[[], tuple[float, str]]) -> Iterator[None
         disable=not messages.is_terminal,
     )
     done, caption = poll()
-    task = bar.add_task(caption, total=total, completed=done)
+    task = bar.add_task(caption, total=total, completed=int(done))
     logged_at = time.monotonic()
 
     def update() -> None:
