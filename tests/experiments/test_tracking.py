@@ -1,0 +1,98 @@
+import json
+import socket
+import urllib.request
+
+import pytest
+from commands import mlflow_client, mlflow_curve, mlflow_run, started, wait_until
+
+from shiftdet.errors import ShiftdetError
+from shiftdet.experiments.folders import claim
+from shiftdet.experiments.process import environment, environment_defaults
+from shiftdet.experiments.store import MLFLOW_ENVIRONMENT, ui
+from shiftdet.experiments.tracking import Mirror, Tracker, tracking
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with claim(tmp_path / "run", "train", {"data.rename.a@b": "c"}):
+        yield tmp_path / "run"
+
+
+def append_steps(folder, steps):
+    with (folder / "history.jsonl").open("a") as file:
+        file.writelines(json.dumps({"step": n, "loss/total": n / 8}) + "\n" for n in steps)
+
+
+def curve(steps):
+    return [(step, step / 8) for step in range(1, steps + 1)]
+
+
+def write_metrics(folder, per_class):
+    content = {"map50": 50.0, "per_class": per_class, "data": {}}
+    (folder / "metrics.json").write_text(json.dumps(content))
+
+
+def test_a_resumed_run_is_one_curve(folder):
+    append_steps(folder, range(1, 701))  # more than one request holds
+    with pytest.raises(KeyboardInterrupt), tracking(Mirror(folder, workers=1)):
+        raise KeyboardInterrupt
+    assert mlflow_run(folder).info.status == "KILLED"
+
+    (folder / "history.jsonl").unlink()  # back to a checkpoint at step 600
+    append_steps(folder, range(1, 601))
+    with tracking(Mirror(folder, workers=2)):
+        append_steps(folder, range(601, 801))
+        write_metrics(folder, {})
+    assert mlflow_run(folder).info.status == "FINISHED"
+    assert mlflow_curve(folder, "loss/total") == curve(800)
+    assert mlflow_curve(folder, "world_size") == [(1, 1), (701, 2)]
+
+
+def test_any_class_name_gets_a_metric_of_its_own(folder):
+    names = ["a@b", "a#b", "../up", "/", "", "x" * 400, "自行车", "traffic light", "dot."]
+    write_metrics(folder, {name: float(index) for index, name in enumerate(names)})
+    with tracking(Mirror(folder, workers=1)):
+        pass
+    metrics = mlflow_run(folder).data.metrics
+    assert sorted(v for k, v in metrics.items() if k.startswith("ap50/")) == list(range(len(names)))
+    assert metrics["ap50/traffic light"] == 7
+
+
+def answers(address):
+    try:
+        with urllib.request.urlopen(address) as page:
+            return b"<html" in page.read()
+    except OSError:
+        return False
+
+
+def test_nothing_is_lost_while_the_server_is_away(folder, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(ShiftdetError, match="another --port"):
+            ui(port=port)
+    address = f"http://127.0.0.1:{port}"
+    with environment({"MLFLOW_TRACKING_URI": address}):
+        tracker = Tracker(Mirror(folder, workers=1))
+
+    with environment_defaults(MLFLOW_ENVIRONMENT):
+        append_steps(folder, range(1, 11))
+        tracker.sync()
+        assert tracker.failing
+        with started("ui", "--port", port) as server:
+            wait_until(lambda: answers(address), server)
+            append_steps(folder, range(11, 21))
+            tracker.sync()
+            assert not tracker.failing
+        assert not answers(address)
+        append_steps(folder, range(21, 31))
+        tracker.sync()
+    assert capsys.readouterr().err.count("Cannot log to MLflow") == 2
+    assert mlflow_curve(folder, "loss/total") == curve(20)
+
+    write_metrics(folder, {})
+    with tracking(Mirror(folder, workers=1, status="FINISHED")):  # the same command again
+        pass
+    assert mlflow_curve(folder, "loss/total") == curve(30)
+    artifacts = mlflow_client().list_artifacts(mlflow_run(folder).info.run_id)
+    assert [artifact.path for artifact in artifacts] == ["metrics.json"]

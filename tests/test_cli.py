@@ -1,0 +1,81 @@
+import inspect
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from commands import run
+
+import shiftdet
+from shiftdet.cli import main
+from shiftdet.experiments.process import keeping_handler
+from shiftdet.experiments.search_space import space_names
+
+
+def invoke(*arguments):
+    with keeping_handler(signal.SIGTERM):
+        return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_help_imports_nothing_heavy():
+    output, imports = run("--help", program=("-X", "importtime", "-m", "shiftdet"))
+    modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "click" in modules
+    assert not modules & {"torch", "ray", "mlflow", "numpy", "rich"}
+    assert all(name in output for name in shiftdet.__all__)
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_option_is_an_argument_of_the_function_of_that_name(name):
+    options = {option.name for option in main.commands[name].params} - {"as_json"}
+    assert options <= set(inspect.signature(getattr(shiftdet, name)).parameters)
+
+
+def test_help_lists_the_bundled_search_spaces():
+    assert all(name in invoke("tune", "--help").output for name in space_names())
+
+
+@pytest.mark.parametrize("name", ["train", "tune"])
+def test_a_pipeline_is_its_command(name):
+    script = Path(__file__).parents[1] / "pipelines" / f"{name}.py"
+    assert "--source DATA" in run("--help", program=(str(script),))[0]
+
+
+def test_check_prints_json_alone(tiny_scenes):
+    result = invoke("check", tiny_scenes.source, "--json", "--set", "data.classes=[ball]")
+    content = json.loads(result.stdout)
+    assert (result.exit_code, content["images"], list(content["classes"])) == (0, 16, ["ball"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"--source": "nowhere"}, "nowhere"),
+        ({"--source": "empty"}, "empty"),
+        ({"--target": "broken"}, "00003.jpg"),
+        ({"--target": None}, "--target"),
+        ({"--model": "daff"}, "'daf'"),
+        ({"--set": "pixel.wieght=1"}, "Did you mean 'pixel.weight'"),
+        ({"--set": "steps"}, "KEY=VALUE"),
+        ({"--workers": 64}, "workers"),
+        ({"--out": "broken"}, "holds other files"),
+        ({"--out": "broken/annotations.json/run"}, "annotations.json"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_ray_starts(
+    tiny_scenes, tmp_path, monkeypatch, changes, message
+):
+    monkeypatch.chdir(tmp_path)
+    Path("empty").mkdir()
+    shutil.copytree(tiny_scenes.target, "broken")
+    Path("broken/images/00003.jpg").write_text("not an image")
+    options = {"--model": "daf", "--source": tiny_scenes.source, "--target": tiny_scenes.target}
+    options |= {"--out": "run", "--preset": "smoke"} | changes
+
+    result = invoke("train", *(part for pair in options.items() if pair[1] for part in pair))
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr.startswith("Error: ")
+    assert message in result.stderr
+    assert not Path("run").exists()
