@@ -152,3 +152,9 @@ def test_yaml_aliases_are_never_unfolded(tmp_path):
     save(config, "names: [a]\n" + "#" * 300_000)
     with pytest.raises(ShiftdetError, match=r"data\.yaml is over the limit"):
         read_dataset(config)
+
+
+def test_a_split_never_borrows_the_images_of_another(tmp_path):
+    save_images(tmp_path / "train")
+    with pytest.raises(ShiftdetError, match="listed but missing"):
+        read_dataset(save(tmp_path / "val.json", coco_document()))

@@ -31,6 +31,7 @@ def test_every_fault_is_listed_with_its_file(tmp_path, capsys):
     result = check(tmp_path)
     found = [(finding["file"], finding["fatal"]) for finding in result.to_json()["findings"]]
     assert (result.ok, found) == (False, [("a.jpg", True), ("b.jpg", True), ("d.jpg", False)])
+    assert check(tmp_path, settings={"data.skip_bad_images": True}).ok
     show_check(result)
     assert "Error: unreadable images: 1, in a.jpg" in capsys.readouterr().out
 

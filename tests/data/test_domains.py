@@ -193,3 +193,11 @@ def test_a_missing_archive_is_named_with_its_layout(folder, location, archive, d
     with pytest.raises(ShiftdetError, match=message):
         for scenario in SCENARIOS.values():
             scenario.require(root)
+
+
+def test_images_that_a_coco_file_does_not_list_are_noted(source, tmp_path):
+    target = write_coco(tmp_path / "target")
+    layouts.save_image(target / "images/new.jpg")
+    assert read_domains(source, target, None).notes == (
+        "target: images left out because the label file does not list them: 1, in new.jpg",
+    )

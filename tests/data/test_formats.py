@@ -208,7 +208,7 @@ def test_file_names_never_lead_out_of_the_root(tmp_path):
 
 def test_coco_crowd_area_and_quoted_numbers(tmp_path):
     document = coco_document(ONLY_A)
-    document["annotations"][0] |= {"iscrowd": 1, "area": 500.5, "bbox": ["10", 20, 40, 24]}
+    document["annotations"][0] |= {"iscrowd": 1.0, "area": 500.5, "bbox": ["10", 20, 40, 24]}
     del document["annotations"][1]["area"]
     save(layouts.write_coco(tmp_path) / "annotations.json", document)
     objects = read_dataset(tmp_path).objects(0)
@@ -307,3 +307,11 @@ def test_foreign_and_newer_parquet_files_are_refused(tmp_path):
     pq.write_table(table.replace_schema_metadata({"shiftdet": json.dumps({"version": 2})}), path)
     with pytest.raises(ShiftdetError, match="format version 2"):
         read_dataset(path)
+
+
+def test_bdd_time_of_day_in_any_case_or_unknown(tmp_path):
+    file = layouts.write_bdd(tmp_path) / "labels/det_20/det_train.json"
+    save(file, file.read_text().replace("daytime", "noon", 1).replace("daytime", " Daytime"))
+    dataset = read_dataset(f"{tmp_path}:train-daytime")
+    assert list(boxes_of(dataset)) == ["b", "c"]
+    assert [finding.place for finding in dataset.findings] == ["a.jpg (noon)"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-VERSION = 1  # Raise it whenever a reader's result changes: older entries are then passed over.
+VERSION = 2  # Raise it whenever a reader's result changes: older entries are then passed over.
 SLOW_SECONDS = 0.5
 
 

@@ -96,11 +96,7 @@ def _refuse_unknown_labels(dataset: Dataset, pardoned: tuple[str, ...] = ()) -> 
 
 
 def _notes(role: str, dataset: Dataset) -> tuple[str, ...]:
-    shown = [
-        replace(finding, what=f"skipped {finding.what}") if finding.fatal else finding
-        for finding in dataset.findings
-    ]
-    lines = summarise(shown)
+    lines = summarise(dataset.findings)
     empty = [name for name, count in count_boxes(dataset).items() if not count]
     if dataset.labelled and empty:
         lines.append(f"classes with no boxes: {', '.join(empty)}")

@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,12 +33,13 @@ def exists(path: Path | str) -> bool:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in _entries(folder) if entry.is_dir()]
+    return [Path(entry) for entry in _entries(folder, os.DirEntry.is_dir)]
 
 
 def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """The files directly in `folder` that have one of these suffixes."""
-    return [Path(e) for e in _entries(folder) if suffix(e.name) in suffixes and not e.is_dir()]
+    entries = _entries(folder, lambda entry: suffix(entry.name) in suffixes)
+    return [Path(entry) for entry in entries if not entry.is_dir()]
 
 
 def child(folder: Path, *names: str) -> Path | None:
@@ -114,11 +115,14 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _entries(
+    folder: Path, wanted: Callable[[os.DirEntry[str]], bool] | None = None
+) -> list[os.DirEntry[str]]:
     if not folder.is_dir():
         return []
     with naming(folder), os.scandir(folder) as entries:
-        return sorted((e for e in entries if is_visible(e.name)), key=lambda entry: entry.name)
+        visible = (entry for entry in filter(wanted, entries) if is_visible(entry.name))
+        return sorted(visible, key=lambda entry: entry.name)
 
 
 def _entry_named(folder: Path, name: str) -> Path | None:

@@ -80,7 +80,7 @@ def inspect_image(path: Path) -> ImageFacts:
     """Decode the whole file, so that a truncated one is found now and not hours into training."""
     with open_image(path) as image, path.open("rb") as file:
         width, height = image.size
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         if orientation in (5, 6, 7, 8) and image.format != "TIFF":  # Pillow turns TIFFs itself.
             width, height = height, width
         image.draft(None, (1, 1))  # A JPEG is read to its end, at an eighth of the size.

@@ -4,15 +4,17 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shiftdet.data import cache, files
 from shiftdet.data.dataset import fold
-from shiftdet.data.images import UnreadableImage, inspect_image
+from shiftdet.data.images import SUFFIXES, UnreadableImage, inspect_image
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -37,7 +39,8 @@ class Inspection:
 def inspect_images(folders: Sequence[Path], names: list[str], key: str) -> Inspection:
     """Inspect the named images. Those unchanged since the last call with this key are not read."""
     root, names = _choose_root(folders, names), list(names)
-    stamps = np.array([cache.stamp(_join(root, name)) for name in names], np.int64)
+    folder = str(root)
+    stamps = np.array([cache.stamp(_join(folder, name)) for name in names], np.int64)
     if not stamps.all():
         on_disk = {fold(name): name for name in files.walk(root)}
         for row in np.flatnonzero(stamps == 0):
@@ -66,6 +69,24 @@ def inspect_images(folders: Sequence[Path], names: list[str], key: str) -> Inspe
     )
 
 
+def unlisted_images(disk: Inspection) -> list[str]:
+    """Other images in the folders that hold the inspected ones."""
+    listed = set(disk.names)
+    prefixes = {name[: name.rfind("/") + 1] for name in compress(disk.names, ~disk.missing)}
+    others = []
+    for prefix in sorted(prefixes):
+        with files.naming(disk.root / prefix):
+            names = os.listdir(disk.root / prefix)  # noqa: PTH208 - there may be 100,000.
+        others += sorted(
+            prefix + name
+            for name in names
+            if prefix + name not in listed
+            and files.is_visible(name)
+            and files.suffix(name) in SUFFIXES
+        )
+    return others
+
+
 def in_threads(work: Callable[[A], B], items: Sequence[A]) -> list[B]:
     """`map` over a few threads. Image decoders release the interpreter's lock."""
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
@@ -76,15 +97,15 @@ def in_threads(work: Callable[[A], B], items: Sequence[A]) -> list[B]:
 def _recall(known: pa.Table | None, names: list[str], stamps: np.ndarray) -> dict[str, np.ndarray]:
     facts: dict[str, np.ndarray] = {c: np.zeros(len(names), kind) for c, kind in FACTS.items()}
     if known is not None:
-        known_rows = {name: row for row, name in enumerate(known["name"].to_pylist())}
-        rows = np.array([known_rows.get(name, -1) for name in names], np.int64)
+        found = pc.index_in(pa.array(names, pa.string()), known["name"].combine_chunks())
+        rows = found.fill_null(-1).to_numpy()
         fresh = (rows >= 0) & (known["stamp"].to_numpy()[rows] == stamps)
         for column, values in facts.items():
             values[fresh] = known[column].to_numpy()[rows[fresh]]
     return facts
 
 
-def _join(root: Path, name: str) -> str:
+def _join(root: Path | str, name: str) -> str:
     return name if name.startswith("/") else f"{root}/{name}"
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from shiftdet.data import cache
 from shiftdet.data.classes import merge_classes, select_classes
 from shiftdet.data.dataset import Dataset, DataSettings
-from shiftdet.data.findings import summarise
+from shiftdet.data.findings import Finding, summarise
 from shiftdet.data.formats.base import Reader
 from shiftdet.data.formats.table import from_arrow, to_arrow
-from shiftdet.data.inspection import inspect_images
+from shiftdet.data.inspection import inspect_images, unlisted_images
 from shiftdet.data.locating import locate
 from shiftdet.data.validation import clip_boxes, match_images
 from shiftdet.errors import ShiftdetError
@@ -22,10 +22,9 @@ def read_dataset(
 
     With `labels=False` no box is read, so broken labels do not matter.
     """
-    settings = settings or DataSettings()
-    dataset = survey(location, settings, labels=labels)
+    dataset = survey(location, settings or DataSettings(), labels=labels)
     faults = "; ".join(summarise(finding for finding in dataset.findings if finding.fatal))
-    if faults and not (settings.skip_bad_images and len(dataset)):
+    if faults:
         raise ShiftdetError(
             f"{location} has {faults}. Repair or remove these files, or leave them out with the "
             "setting data.skip_bad_images=true. `shiftdet check` lists them all."
@@ -46,7 +45,12 @@ def survey(location: str | Path, settings: DataSettings, *, labels: bool = True)
     names = stated.table["file_name"].to_pylist()
     disk = inspect_images(reader.image_folders(), names, key=repr(reader))
     dataset = match_images(stated, disk, relative_boxes=reader.relative_boxes)
+    if reader.should_list_every_image():
+        what = "images left out because the label file does not list them"
+        dataset = dataset.with_findings([Finding(what, name) for name in unlisted_images(disk)])
     dataset = replace(dataset, location=str(location), format=reader.format)
+    if settings.skip_bad_images and len(dataset):
+        dataset = replace(dataset, findings=tuple(map(_as_skipped, dataset.findings)))
     if not dataset.labelled:
         return dataset
     dataset = merge_classes(dataset, settings)
@@ -67,3 +71,9 @@ def read_labels(reader: Reader) -> Dataset:
         table = to_arrow(dataset)
         entry.save(table.replace_schema_metadata({**table.schema.metadata, "signature": signature}))
     return dataset
+
+
+def _as_skipped(finding: Finding) -> Finding:
+    return (
+        replace(finding, what=f"skipped {finding.what}", fatal=False) if finding.fatal else finding
+    )

@@ -42,7 +42,7 @@ class CheckResult:
 
     @property
     def ok(self) -> bool:
-        """Whether every image can be used, so that `train` accepts the data as it is."""
+        """Whether `train`, with the same settings, accepts every image or may skip it."""
         sound = not any(finding.fatal for finding in self.dataset.findings)
         return sound and (self.other is None or self.other.ok)
 
@@ -114,7 +114,7 @@ def show_check(result: CheckResult) -> None:
         results.print()
     if table := _comparison_table(result):
         show_table(table[0], table[1:])
-    closing = [*result.notes, "Every image can be used." if result.ok else "Training would stop."]
+    closing = [*result.notes, "No errors." if result.ok else "Training would stop."]
     closing.append(
         f"Report: {result.report}" if result.report else "Add --out DIR to see the boxes drawn."
     )

@@ -39,6 +39,10 @@ class Reader(ABC):
     def read_images(self) -> Dataset:
         """The images alone. It works whatever state the boxes are in."""
 
+    def should_list_every_image(self) -> bool:
+        """Whether an image that the labels do not list is an oversight, not another split's."""
+        return False
+
     def explain_absence(self, split: str) -> ShiftdetError | None:
         """Why a split that was asked for is not beside this one, if an archive would bring it."""
         return None

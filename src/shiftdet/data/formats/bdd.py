@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ import msgspec
 
 from shiftdet.data import files
 from shiftdet.data.archives import BDD_IMAGES, BDD_LABELS
-from shiftdet.data.dataset import Dataset
+from shiftdet.data.dataset import Dataset, fold
 from shiftdet.data.findings import Finding
 from shiftdet.data.formats.base import Box, Collector, Reader, Splits, named_splits, unlabelled
 from shiftdet.data.formats.folder import BenchmarkImages, Images
@@ -72,38 +73,42 @@ class Bdd(Reader):
         return [self.file, self.image_folders()[0]]
 
     def read_images(self) -> Dataset:
-        frames, notes = self._frames(BareFrame)
+        frames, notes = self._frames(list[BareFrame])
         return unlabelled([frame.name for frame in frames], notes)
 
     def read(self) -> Dataset:
-        frames, notes = self._frames(Frame)
+        frames, notes = self._frames(list[Frame])
         collector = Collector()
         for frame in frames:
             boxes = [_box(label, label.box2d) for label in frame.labels or [] if label.box2d]
             collector.add(frame.name, boxes)
         return collector.finish().with_findings(notes)
 
-    def _frames(self, kind: type[F]) -> tuple[list[F], list[Finding]]:
+    def _frames(self, kind: type[list[F]]) -> tuple[list[F], list[Finding]]:
         folders = self.image_folders()
         if LABEL_NAME.fullmatch(self.file.name) and not any(map(files.holds, folders)):
             raise BDD_IMAGES.missing_from(_root_above(self.file.parent).parent)
         what = "a list of BDD100k frames"
-        frames = decode(files.read_utf8(self.file), list[kind], self.file, what)  # type: ignore[valid-type]
+        frames = decode(files.read_utf8(self.file), kind, self.file, what)
         listed: set[str] = {frame.name for frame in frames}
         notes = [
             Finding(f"images left out because {self.file.name} does not list them", name)
             for name in files.walk(folders[0])
             if name not in listed
         ]
-        if self.time_of_day:
-            frames = [
-                f for f in frames if f.attributes and f.attributes.timeofday == self.time_of_day
-            ]
-        return frames, notes
+        if self.time_of_day is None:
+            return frames, notes
+        times = [fold((f.attributes and f.attributes.timeofday) or "undefined") for f in frames]
+        notes += [
+            Finding("images left out because their time of day is unknown", frame.name, time)
+            for frame, time in zip(frames, times, strict=True)
+            if time not in TIMES_OF_DAY.values()
+        ]
+        return list(compress(frames, (time == self.time_of_day for time in times))), notes
 
 
 def _box(label: Label, corners: Corners) -> Box:
-    name = label.category.lower()
+    name = fold(label.category)
     flagged = label.attributes and (label.attributes.crowd or label.attributes.ignored)
     # As in BDD100k's own tools, a box includes the pixel at x2, y2.
     return Box(

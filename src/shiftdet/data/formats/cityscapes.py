@@ -108,7 +108,7 @@ def _read_mask(path: Path) -> Mask | Finding:
         if extent and class_id in CLASSES:
             rows, columns = extent
             corners = (columns.start, rows.start, columns.stop, rows.stop)
-            area = np.count_nonzero(ids[extent] == value)
+            area = int(np.count_nonzero(ids[extent] == value))
             boxes.append(Box(CLASSES[class_id], corners, crowd=value < 1000, area=area))
         elif extent and class_id in UNSCORED:
             unscored += 1

@@ -13,7 +13,14 @@ import numpy as np
 from shiftdet.data import files
 from shiftdet.data.dataset import DROP, Dataset, Objects, build_table
 from shiftdet.data.findings import Finding
-from shiftdet.data.formats.base import Reader, Splits, named_splits, split_name, unlabelled
+from shiftdet.data.formats.base import (
+    Reader,
+    Splits,
+    is_split,
+    named_splits,
+    split_name,
+    unlabelled,
+)
 from shiftdet.data.formats.json_files import decode
 from shiftdet.errors import ShiftdetError
 
@@ -46,8 +53,8 @@ class Annotation(msgspec.Struct, gc=False):
     category_id: Id
     bbox: tuple[float, float, float, float]
     area: float | None = None
-    iscrowd: bool | None = False
-    ignore: bool | None = False
+    iscrowd: bool | float | None = False
+    ignore: bool | float | None = False
 
 
 class ImageList(msgspec.Struct):
@@ -77,10 +84,15 @@ class Coco(Reader):
             if split_name(folder.name) == split_name(split)
         ]
         usual = [files.child(base, name) for base in bases for name in ("images", "data")]
-        return [*own, *filter(None, usual), *bases, *files.subfolders(here), here.parent / "images"]
+        # Another split's folder may hold different images under the same names.
+        others = [folder for folder in files.subfolders(here) if not is_split(folder.name)]
+        return [*own, *filter(None, usual), *bases, *others, here.parent / "images"]
 
     def inputs(self) -> Iterable[Path]:
         return [self.file]
+
+    def should_list_every_image(self) -> bool:
+        return not self.shares_folder
 
     def read_images(self) -> Dataset:
         try:
