@@ -28,6 +28,8 @@ def orange(mode):
         ("cmyk.tif", orange("CMYK"), ORANGE),
         ("deep.png", Image.new("I;16", (8, 6), 90 * 257), (90, 90, 90)),
         ("deep.tiff", Image.new("I;16", (8, 6), 90 * 257), (90, 90, 90)),
+        ("twelve-bit.tif", Image.new("I;16", (8, 6), 90 * 16), (90, 90, 90)),
+        ("eight-bit.png", Image.new("I;16", (8, 6), 90), (90, 90, 90)),
         ("big-endian.tif", Image.frombytes("I;16B", (8, 6), b"\x5a\x00" * 48), (90, 90, 90)),
         ("web.webp", orange("RGB"), ORANGE),
     ],

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torchjd.aggregation import PCGrad
 from torchjd.autojac import backward, jac_to_grad
 
+from shiftdet.training import gradients, wide_layers
 from shiftdet.training import step as step_module
 from shiftdet.training.cagrad import CagradSettings, combine
 from shiftdet.training.gradients import TaskGradient
@@ -70,16 +71,21 @@ def test_the_update_is_pcgrads_and_opposes_neither_task(first, second, scale):
         assert (update - g1 - g2).norm() <= tolerance
 
 
-def test_a_whole_step_equals_torchjd_with_stock_clipping_and_sgd():
+@pytest.mark.parametrize("wide", [False, True], ids=["autograd", "wide layers"])
+def test_a_whole_step_equals_torchjd_with_stock_clipping_and_sgd(wide, monkeypatch):
+    if wide:
+        monkeypatch.setattr(wide_layers, "MIN_WEIGHTS", 1)
+        monkeypatch.setattr(gradients, "CPU_BAND", 24)
+        monkeypatch.setattr(gradients, "CPU_CHUNK", 10_000)
     sgd = {"name": "sgd", "lr": 0.01, "weight_decay": 0, "clip": 0.5, "warmup_steps": 0}
     overrides = {"cagrad": {"enabled": True, "scope": "all"}, "optimizer": sgd}
     model = model_of("daf", overrides | {"optimizer.schedule": "drop"})
-    for parameter in model.terms.parameters():
-        parameter.data.normal_(std=0.1)  # so that the alignment gradient is not negligible
     peer = copy.deepcopy(model)
     step = Step(model, Workers.current("cpu"))
     optimizer, conflicts = torch.optim.SGD(peer.parameters(), 0.01, momentum=0.9), 0
-    for number in range(4):
+    for number in range(6):
+        for parameter in model.terms.parameters():
+            parameter.data.normal_(std=0.1)  # a new and sizeable alignment gradient each step
         batches = [micro_batch(2 * number), micro_batch(2 * number + 1)]
         peer.load_state_dict(model.state_dict())
         optimizer.zero_grad()

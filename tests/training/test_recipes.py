@@ -15,12 +15,15 @@ def test_a_saved_recipe_loads_as_itself(name, preset, tmp_path):
     assert load_recipe(tmp_path / "recipe.yaml") == recipe
 
 
+EXCEPTIONS = (".count", ".norm_group", ".normalise")  # docs/models.md gives the reasons
+
+
 @pytest.mark.parametrize("name", model_names())
 def test_a_preset_sets_size_and_never_the_method(name):
     def method(preset):
         values = load_recipe(name, preset).to_dict()
         settings = flatten({term: values[term] for term in values["terms"]})
-        return {k: v for k, v in settings.items() if not k.endswith((".count", ".norm_group"))}
+        return {k: v for k, v in settings.items() if not k.endswith(EXCEPTIONS)}
 
     assert method("smoke") == method("small") == method("full")
 

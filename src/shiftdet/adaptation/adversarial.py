@@ -1,6 +1,7 @@
 """What adversarial terms share: gradient reversal, discriminators and their losses."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from shiftdet.adaptation.term import TermSettings
 from shiftdet.detectors.structures import masked_mean
 
 IS_SOURCE = (True, False)  # of `Seen.views`. A discriminator's logit is positive for the source.
@@ -27,6 +29,27 @@ class _ScaledGradient(torch.autograd.Function):
 def reverse_gradient(values: Tensor, coefficient: float | Tensor) -> Tensor:
     """The identity, whose gradient is multiplied by `-coefficient` (Ganin and Lempitsky 2015)."""
     return _ScaledGradient.apply(values, -coefficient)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdversarialSettings(TermSettings):
+    """For a discriminator with no norm layer of its own."""
+
+    weight: float = (
+        1.0  # of the mean over the two domains; it scales the discriminator's gradient too
+    )
+    reversal: float = 0.1  # scales the features' gradient alone
+    # Features can raise such a discriminator's loss without bound, just by growing. Under AdamW
+    # they do, and the run diverges. This hides their length from it.
+    normalise: bool = False
+
+    def reversed(self, values: Tensor, coefficient: float | Tensor, *, channels: int) -> Tensor:
+        """`values` as the discriminator reads them. `channels` is the axis of a feature vector."""
+        values = reverse_gradient(values, coefficient)
+        if not self.normalise:
+            return values
+        vectors = values.movedim(channels, -1)
+        return F.layer_norm(vectors, vectors.shape[-1:]).movedim(-1, channels)
 
 
 def domain_loss(logits: Tensor, is_source: bool, mask: Tensor, gamma: float = 0.0) -> Tensor:

@@ -6,18 +6,18 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from shiftdet.adaptation.adversarial import domain_loss, reverse_gradient
+from shiftdet.adaptation.adversarial import AdversarialSettings, domain_loss
 from shiftdet.adaptation.instance import instance_discriminator
-from shiftdet.adaptation.term import Losses, Seen, Term, TermSettings
+from shiftdet.adaptation.term import Losses, Seen, Term
 from shiftdet.detectors.detector import Detector
 from shiftdet.detectors.faster_rcnn import FasterRcnnOutputs
 
 
 @dataclass(frozen=True, kw_only=True)
-class AggregatedSettings(TermSettings):
+class AggregatedSettings(AdversarialSettings):
     detectors: ClassVar[tuple[str, ...]] = ("faster_rcnn",)
 
-    weight: float = 0.1  # of the mean over the two domains
+    weight: float = 0.1
     reversal: float = 0.3  # times the probability that the discriminator gives the true domain
     lr_factor: float = 10.0
 
@@ -41,7 +41,7 @@ class AggregatedAlignment(Term):
         parts = (scores.vectors, scores.logits.softmax(dim=-1), scores.deltas.flatten(2))
         proposals = torch.cat([part.to(scores.vectors.dtype) for part in parts], dim=-1)
         with torch.no_grad():
-            first = self.discriminator(proposals).float()
+            first = self.discriminator(self.settings.reversed(proposals, 0, channels=-1)).float()
         recognised = (first if is_source else -first).sigmoid()
-        reversed_proposals = reverse_gradient(proposals, self.settings.reversal * recognised)
-        return domain_loss(self.discriminator(reversed_proposals), is_source, outputs.regions.valid)
+        values = self.settings.reversed(proposals, self.settings.reversal * recognised, channels=-1)
+        return domain_loss(self.discriminator(values), is_source, outputs.regions.valid)

@@ -6,18 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from shiftdet.adaptation.adversarial import IS_SOURCE, domain_loss, reverse_gradient
+from shiftdet.adaptation.adversarial import IS_SOURCE, AdversarialSettings, domain_loss
 from shiftdet.adaptation.pixel import pointwise_discriminator
-from shiftdet.adaptation.term import Losses, Seen, Term, TermSettings
+from shiftdet.adaptation.term import Losses, Seen, Term
 from shiftdet.detectors.detector import Detector
 from shiftdet.detectors.structures import FeatureMap, Features
 
 
 @dataclass(frozen=True, kw_only=True)
-class HierarchicalSettings(TermSettings):
-    weight: float = 1.0  # of each stage's mean over the two domains
-    reversal: float = 0.1
-
+class HierarchicalSettings(AdversarialSettings):
     def build(self, detector: Detector) -> Term:
         return HierarchicalAlignment(self, detector)
 
@@ -62,7 +59,8 @@ class HierarchicalAlignment(Term):
     def _stage_losses(self, features: Features, is_source: bool) -> Tensor:
         losses = []
         for discriminator, stage in zip(self.discriminators, features.stages, strict=True):
-            logits = discriminator(reverse_gradient(stage.values, self.settings.reversal))
+            values = self.settings.reversed(stage.values, self.settings.reversal, channels=1)
+            logits = discriminator(values)
             on_image = FeatureMap(logits, self.stride).on_image(features.sizes)
             losses.append(domain_loss(logits, is_source, on_image))
         return torch.stack(losses)

@@ -7,17 +7,14 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from shiftdet.adaptation.adversarial import IS_SOURCE, domain_loss, mlp, reverse_gradient
-from shiftdet.adaptation.term import Losses, Seen, Term, TermSettings
+from shiftdet.adaptation.adversarial import IS_SOURCE, AdversarialSettings, domain_loss, mlp
+from shiftdet.adaptation.term import Losses, Seen, Term
 from shiftdet.detectors.detector import Detector, initialise
 from shiftdet.detectors.structures import Instances
 
 
 @dataclass(frozen=True, kw_only=True)
-class InstanceSettings(TermSettings):
-    weight: float = 1.0  # of the mean over the two domains
-    reversal: float = 0.1
-
+class InstanceSettings(AdversarialSettings):
     def build(self, detector: Detector) -> Term:
         return InstanceAlignment(self, detector)
 
@@ -36,7 +33,8 @@ class InstanceAlignment(Term):
         self.discriminator = instance_discriminator(detector.instance_width, detector.width)
 
     def logits(self, instances: Instances, reversal: float) -> Tensor:
-        return self.discriminator(reverse_gradient(instances.features, reversal))[..., 0].float()
+        vectors = self.settings.reversed(instances.features, reversal, channels=-1)
+        return self.discriminator(vectors)[..., 0].float()
 
     def forward(self, seen: Seen) -> Losses:
         source, target = (

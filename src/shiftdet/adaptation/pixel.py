@@ -1,4 +1,4 @@
-"""Image-level alignment: a discriminator at each location of each level.
+"""Image-level alignment: a discriminator at each location of each level, summed over levels.
 
 DAF (Chen et al. 2018), and Eq. 1 of the CSDA paper.
 """
@@ -8,16 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from shiftdet.adaptation.adversarial import IS_SOURCE, domain_loss, reverse_gradient
-from shiftdet.adaptation.term import Losses, Seen, Term, TermSettings
+from shiftdet.adaptation.adversarial import IS_SOURCE, AdversarialSettings, domain_loss
+from shiftdet.adaptation.term import Losses, Seen, Term
 from shiftdet.detectors.detector import Detector, conv_tower, initialise
 from shiftdet.detectors.structures import Features
 
 
 @dataclass(frozen=True, kw_only=True)
-class PixelSettings(TermSettings):
-    weight: float = 1.0  # of the sum over levels of the mean over the two domains
-    reversal: float = 0.1
+class PixelSettings(AdversarialSettings):
     tower_depth: int = 0  # 3x3 blocks, as in EPM; 0 gives DAF's two 1x1 convolutions
 
     def build(self, detector: Detector) -> Term:
@@ -51,10 +49,12 @@ class PixelAlignment(Term):
         """For each level, the domain logits [B, H * W] and which of them lie on the image."""
         return [
             (
-                discriminator(reverse_gradient(level.values, reversal)).flatten(1).float(),
+                judge(self.settings.reversed(level.values, reversal, channels=1))
+                .flatten(1)
+                .float(),
                 level.on_image(features.sizes),
             )
-            for discriminator, level in zip(self.discriminators, features.levels, strict=True)
+            for judge, level in zip(self.discriminators, features.levels, strict=True)
         ]
 
     def forward(self, seen: Seen) -> Losses:

@@ -61,7 +61,9 @@ def to_rgb(image: Image.Image) -> Image.Image:
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
             raise ValueError("its pixels are not 8-bit or 16-bit unsigned integers")
-        image = Image.fromarray((values >> 8).astype(np.uint8))
+        # Cameras store 8 or 12 bits in 16, and the upper byte of those is black or nearly so.
+        bits = next(bits for bits in (8, 12, 16) if values.max() < 1 << bits)
+        image = Image.fromarray((values >> (bits - 8)).astype(np.uint8))
     elif image.mode == "P":
         image = image.convert("RGBA")  # Straight to RGB warns about transparent entries.
     return image if image.mode == "RGB" else image.convert("RGB")

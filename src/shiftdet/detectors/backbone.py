@@ -28,6 +28,10 @@ class BackboneSettings:
         # This also refuses timm's "hf-hub:" names, with which a weights file could name any source.
         if not timm.is_model(self.name):
             raise unknown("timm backbone", self.name, timm.list_models())
+        require(
+            self.pretrained or self.weights is None,
+            "'detector.backbone.weights' is read only with 'detector.backbone.pretrained=true'.",
+        )
         require(self.taps, "'detector.backbone.taps' must name at least one layer.")
         require(
             self.weights is None or self.weights.endswith(".safetensors"),

@@ -41,6 +41,9 @@ class FcosSettings(DetectorSettings):
     # In strides of the finest level. The head sees every box grown by this on each side. At low
     # resolution 0.5 gives a location to the many boxes that would fall between two.
     box_margin: float = 0.0
+    # In the same unit: only locations this near a box's centre take it. 0 is for no limit. With
+    # few levels, a large object would otherwise have a hundred times a small one's locations.
+    centre_radius: float = 0.0
     tower_depth: int = 4
     candidates: int = 1000  # a level, before suppression
 
@@ -79,6 +82,7 @@ class Fcos(Detector[FcosOutputs]):
         self.neck = pyramid = Pyramid(self.stage_shapes[-settings.merged_stages :], width, levels)
         self.level_shapes, self.instance_width = pyramid.shapes, width
         self.margin = settings.box_margin * pyramid.shapes[0].stride
+        self.radius = settings.centre_radius * pyramid.shapes[0].stride
         self.class_tower = conv_tower(width, settings.tower_depth)
         self.box_tower = conv_tower(width, settings.tower_depth)
         self.classifier = nn.Conv2d(width, classes, 3, padding=1)
@@ -122,6 +126,8 @@ class Fcos(Detector[FcosOutputs]):
         inside = left.minimum(right).minimum(top.minimum(bottom)) > -self.margin
         reach = left.maximum(right).maximum(top.maximum(bottom))
         fits = inside & (reach >= lowest) & (reach <= highest) & truth.is_object[..., None]
+        if self.radius:
+            fits &= (left - right).abs().maximum((top - bottom).abs()) < 2 * self.radius
         area, match = torch.where(fits, boxes.areas(truth.boxes)[..., None], math.inf).min(dim=1)
         background = area.isinf()
         ignored = (inside & truth.is_ignored[..., None]).any(dim=1) & background

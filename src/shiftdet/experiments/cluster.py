@@ -21,10 +21,10 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments.process import environment, environment_defaults, keeping_handler
-from shiftdet.training.workers import ALLOCATOR_ENVIRONMENT
+from shiftdet.training.workers import PROCESS_ENVIRONMENT
 
 UNLIMITED_NODES = 10_000
-WORKER_ENVIRONMENT = {**ALLOCATOR_ENVIRONMENT, "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
+WORKER_ENVIRONMENT = {**PROCESS_ENVIRONMENT, "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
 
 
 @contextmanager

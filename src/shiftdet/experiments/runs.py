@@ -66,15 +66,6 @@ def _drop_parser(settings: Any) -> None:
             _drop_parser(section)
 
 
-def with_absolute_paths(recipe: Recipe) -> Recipe:
-    """The recipe as a worker can read it from any directory."""
-    backbone = recipe.detector.backbone
-    if backbone.weights is None:
-        return recipe
-    backbone = replace(backbone, weights=str(Path(backbone.weights).expanduser().absolute()))
-    return replace(recipe, detector=replace(recipe.detector, backbone=backbone))
-
-
 def read_data(
     recipe: Recipe, source: str | Path, target: str | Path | None, val: str | Path | None
 ) -> Domains:

@@ -7,7 +7,7 @@ from typing import Any
 from shiftdet.experiments import cluster
 from shiftdet.experiments.execution import fit_on_workers
 from shiftdet.experiments.results import RunResult, finish, introduce, read_result
-from shiftdet.experiments.runs import Run, read_data, with_absolute_paths
+from shiftdet.experiments.runs import Run, read_data
 from shiftdet.experiments.terminal import progress, say
 from shiftdet.experiments.tracking import Mirror, tracking
 from shiftdet.training.history import HistoryTail
@@ -42,7 +42,7 @@ def train(
     recipe = load_recipe(model, preset, overrides, default_preset=capacity.default_preset)
     recipe.check_workers(workers)
     domains = read_data(recipe, source, target, val)
-    run = Run(with_absolute_paths(recipe), domains, Path(out).resolve())
+    run = Run(recipe, domains, Path(out).resolve())
     return complete(run, workers, capacity)
 
 

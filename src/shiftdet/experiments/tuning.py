@@ -11,7 +11,7 @@ from shiftdet.errors import ShiftdetError
 from shiftdet.experiments import cluster
 from shiftdet.experiments.folders import FORMAT_VERSION, METRICS, claim, write_json
 from shiftdet.experiments.results import data_as_json, facts, introduce
-from shiftdet.experiments.runs import Run, read_data, with_absolute_paths
+from shiftdet.experiments.runs import Run, read_data
 from shiftdet.experiments.scheduling import mirror_ended, run_trials
 from shiftdet.experiments.search_space import Point, SearchSpace, load_space
 from shiftdet.experiments.tracking import Mirror, tracking
@@ -99,10 +99,8 @@ class _Plan:
 
     def recipe(self, point: Point) -> Recipe:
         overrides = self.space.set | point
-        return with_absolute_paths(
-            load_recipe(
-                self.space.model, self.preset, overrides, default_preset=self.default_preset
-            )
+        return load_recipe(
+            self.space.model, self.preset, overrides, default_preset=self.default_preset
         )
 
     def run(self, recipe: Recipe, folder: Path) -> Run:

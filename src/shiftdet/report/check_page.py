@@ -11,7 +11,7 @@ from shiftdet.data.dataset import ANY_CLASS, Dataset
 from shiftdet.data.findings import by_kind
 from shiftdet.data.images import read_image
 from shiftdet.report.drawing import PICTURE_SIDE, draw_boxes
-from shiftdet.report.page import _data_uri, write_page
+from shiftdet.report.page import data_uri, write_page
 
 TITLE = "Data check"
 PICTURES = 12
@@ -54,5 +54,5 @@ def _sheet(dataset: Dataset) -> list[tuple[str, str]]:
         image = read_image(dataset.path(row))
         picture = draw_boxes(image, objects.boxes, labels, dataset.classes, long_side=PICTURE_SIDE)
         picture.save(encoded := io.BytesIO(), "JPEG", quality=85)
-        sheet.append((dataset.file_name(row), _data_uri("jpeg", encoded.getvalue())))
+        sheet.append((dataset.file_name(row), data_uri("jpeg", encoded.getvalue())))
     return sheet

@@ -53,7 +53,7 @@ def save_figure(folder: Path, name: str, figure: Figure | None) -> Picture | Non
     path.parent.mkdir(parents=True, exist_ok=True)
     with paper_style():
         figure.savefig(path, dpi=DPI, pil_kwargs={"compress_level": 3})
-    return Picture(_data_uri("png", path.read_bytes()), round(100 * figure.get_figwidth()))
+    return Picture(data_uri("png", path.read_bytes()), round(100 * figure.get_figwidth()))
 
 
 def save_gallery(folder: Path, runs: Sequence[Sequence[Sample]]) -> list[tuple[Sample, list[str]]]:
@@ -70,7 +70,7 @@ def save_gallery(folder: Path, runs: Sequence[Sequence[Sample]]) -> list[tuple[S
         for column, picture in enumerate(pictures):
             strip.paste(picture, ((width + gap) * column, 0))
             picture.save(encoded := io.BytesIO(), "JPEG", quality=85, subsampling=0)
-            uris.append(_data_uri("jpeg", encoded.getvalue()))
+            uris.append(data_uri("jpeg", encoded.getvalue()))
         (folder / "figures").mkdir(parents=True, exist_ok=True)
         strip.save(folder / "figures" / f"detections_{number}.png", compress_level=1)
         rows.append((samples[0], uris))
@@ -84,5 +84,5 @@ def write_page(folder: Path, template: str, *, title: str, **context: Any) -> No
     (folder / "report.html").write_text(html, encoding="utf-8", errors="replace")
 
 
-def _data_uri(image_format: str, data: bytes) -> str:
+def data_uri(image_format: str, data: bytes) -> str:
     return f"data:image/{image_format};base64,{base64.b64encode(data).decode()}"

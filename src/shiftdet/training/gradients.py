@@ -10,6 +10,7 @@ from torch import Tensor
 from shiftdet.training.workers import Workers
 
 CPU_CHUNK = 2**20  # elements: fits the cache, and keeps a float32 sum accurate
+CPU_BAND = 1024  # rows
 
 
 class TaskGradient:
@@ -38,6 +39,14 @@ class TaskGradient:
                 write([self.views[index] for index in indices], [new[index] for index in indices])
         for index in new:
             self.reached[index] = True
+
+    def add_product(self, index: int, left: Tensor, right: Tensor) -> None:
+        """Add `left @ right` to one parameter's gradient. On a CPU, a band of rows at a time."""
+        rows = CPU_BAND if left.is_cpu else len(left)
+        write = Tensor.add_ if self.reached[index] else Tensor.copy_
+        for band, part in zip(self.views[index].split(rows), left.split(rows), strict=True):
+            write(band, part @ right)
+        self.reached[index] = True
 
     def start_sum(self, workers: Workers) -> None:
         anywhere = workers.any(self.reached)

@@ -46,6 +46,10 @@ small:
       merged_stages: 2
       backbone: {name: resnet18.tv_in1k, taps: [layer2.0, layer2, layer3], frozen_through: layer1}
   faster_rcnn:
+    pixel: {normalise: true}
+    instance: {normalise: true}
+    hierarchical: {normalise: true}
+    aggregated: {normalise: true}
     detector:
       rois: 64
       head_width: 256

@@ -16,10 +16,19 @@ from shiftdet.adaptation.catalogue import TERMS
 from shiftdet.atomic import replacing
 from shiftdet.detectors.catalogue import DETECTORS
 from shiftdet.errors import ShiftdetError
-from shiftdet.settings import merge, parse, read_yaml, require, require_sound_numbers, unknown
+from shiftdet.settings import (
+    flatten,
+    merge,
+    parse,
+    read_yaml,
+    require,
+    require_sound_numbers,
+    unknown,
+)
 from shiftdet.training.recipe import FORMAT_VERSION, Recipe, RunSettings
 
 PRESETS = ("smoke", "small", "full")
+WEIGHTS_KEY = "detector.backbone.weights"
 RUN_KEYS = tuple(field.name for field in fields(RunSettings))
 
 
@@ -59,7 +68,11 @@ def load_recipe(
         own.pop(dropped, None)
     own = merge(own, changes)
     sizes = _preset_values(preset, _detector_type(own), _term_names(own))
-    return recipe_from_dict(merge({"name": path.stem, "preset": preset, **sizes}, own))
+    values = merge({"name": path.stem, "preset": preset, **sizes}, own)
+    if isinstance(weights := flatten(values).get(WEIGHTS_KEY), str):
+        # Workers do not start in the user's directory.
+        values = merge(values, {WEIGHTS_KEY: str(Path(weights).expanduser().absolute())})
+    return recipe_from_dict(values)
 
 
 def _locate(model: str | Path) -> Path:

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shiftdet.adaptation.term import Losses
-from shiftdet.training import cagrad
+from shiftdet.training import cagrad, wide_layers
 from shiftdet.training.gradients import TaskGradient, squared_norm
 from shiftdet.training.model import MicroBatch, Model, place, uses_bf16
 from shiftdet.training.optimizer import create_optimizer
@@ -29,7 +30,8 @@ class Step:
             if self.bf16
             and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Conv2d | nn.Linear)
         }
-        self._leaves = list((self.parameters | self._bf16_weights).values())
+        self._leaves = self.parameters | self._bf16_weights
+        self._wide_layers = wide_layers.find_wide_layers(model)
         self.detection = TaskGradient(list(self.parameters.values()))
         splits = self.recipe.cagrad.measures(0) and bool(self.recipe.terms)
         self.alignment = TaskGradient(list(self.parameters.values())) if splits else None
@@ -44,13 +46,14 @@ class Step:
         alignment = self.alignment if self.recipe.cagrad.measures(step) else None
         figures: dict[str, list[Tensor]] = defaultdict(list)
         for batch in batches:
-            losses = self._forward(batch, progress)
-            self._backward(losses, alignment, is_last=batch is batches[-1])
+            with wide_layers.recording(self._wide_layers) as calls:
+                losses = self._forward(batch, progress)
+            self._backward(losses, calls, alignment, is_last=batch is batches[-1])
             for name, loss in (losses.detection | losses.alignment).items():
                 figures[f"loss/{name}"].append(loss.detach())
             for name, figure in losses.figures.items():
                 figures[name].append(figure.detach())
-            del losses  # frees the part of the graph that the first backward pass retained
+            del losses, calls  # frees the part of the graph that the first backward pass retained
         self.detection.wait()
         overall = {}
         if alignment is not None and any(alignment.reached):
@@ -77,12 +80,20 @@ class Step:
         device = self.workers.device
         _seed(device, self.recipe.seed, batch.number)
         inputs = (batch.source.to(device), batch.target and batch.target.to(device), progress)
+        detached = {name: self._leaves[name].detach() for name in self._wide_layers}
         with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             return torch.func.functional_call(
-                self.model, self._bf16_weights, inputs, tie_weights=False
+                self.model, self._bf16_weights | detached, inputs, tie_weights=False
             )
 
-    def _backward(self, losses: Losses, alignment: TaskGradient | None, *, is_last: bool) -> None:
+    def _backward(
+        self,
+        losses: Losses,
+        calls: list[wide_layers.Call],
+        alignment: TaskGradient | None,
+        *,
+        is_last: bool,
+    ) -> None:
         if alignment is None:
             tasks = [(self.detection, losses.detection | losses.alignment)]
         else:
@@ -91,11 +102,18 @@ class Step:
             if any(loss.requires_grad for loss in named.values()):
                 loss = _total(named.values()) / self.recipe.micro_batches
                 retain = gradient is not tasks[-1][0]
-                gradient.add(
-                    torch.autograd.grad(loss, self._leaves, retain_graph=retain, allow_unused=True)
-                )
+                self._differentiate(loss, calls, gradient, retain=retain)
             if is_last:
                 gradient.start_sum(self.workers)  # overlaps with the other task's backward pass
+
+    def _differentiate(
+        self, loss: Tensor, calls: list[wide_layers.Call], gradient: TaskGradient, *, retain: bool
+    ) -> None:
+        inputs: list[Any] = [*self._leaves.values(), *(call.output for call in calls)]
+        found = torch.autograd.grad(loss, inputs, retain_graph=retain, allow_unused=True)
+        gradient.add(found[: len(self._leaves)])
+        for name, left, right in wide_layers.factors(calls, found[len(self._leaves) :]):
+            gradient.add_product(list(self._leaves).index(name), left, right)
 
     def _update(self, step: int) -> Tensor:
         """Clip the combined gradient and apply it. Returns its norm before clipping."""

@@ -10,12 +10,16 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-# glibc returns every large block to the kernel, so each step would fault its tensors in afresh.
-# These are read when a process starts. Only the first arena can hold blocks above 64 MB.
-ALLOCATOR_ENVIRONMENT = {
+# For a process that trains. They are read as it starts.
+PROCESS_ENVIRONMENT = {
+    # glibc returns every large block to the kernel, so each step would fault its tensors in afresh.
+    # Only its first arena can hold blocks above 64 MB.
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**36),
+    # oneDNN compiles a kernel for each shape, and scale jitter overflows its caches of 1,024.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8192",
+    "LRU_CACHE_CAPACITY": "8192",
 }
 
 

@@ -1,0 +1,112 @@
+"""Times each contender in a process of its own, on the same synthetic input."""
+
+import multiprocessing
+import os
+import platform
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from shiftdet.data.batches import Batch, stack_images, stack_truth
+from shiftdet.data.transforms import resize
+from shiftdet.training.model import MicroBatch, Model, uses_bf16
+from shiftdet.training.recipe import Recipe
+from shiftdet.training.step import Step
+from shiftdet.training.workers import PROCESS_ENVIRONMENT, Workers
+
+DEVICE = Workers.default_device()
+HAS_BF16 = uses_bf16("auto", DEVICE)
+CLASSES, OBJECTS = 8, 20  # about what a Cityscapes image has
+WARM_UP, REPEATS = (10, 50) if DEVICE.type == "cuda" else (1, 3)
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # the median
+    peak_gb: float  # of the GPU if there is one, else of the process
+
+
+def describe_machine() -> str:
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else platform.machine()
+    bf16 = "bf16" if HAS_BF16 else "no bf16, so all is fp32"
+    return f"{name}, {torch.get_num_threads()} threads, {bf16}, torch {torch.__version__}"
+
+
+def synthetic_batch(seed: int, images: int, size: tuple[int, int], *, labelled: bool) -> Batch:
+    rng = np.random.default_rng(seed)
+    pixels = torch.from_numpy(rng.integers(256, size=(images, 3, *size), dtype=np.uint8))
+    batch = stack_images(list(pixels), pad_to=1, pin=DEVICE.type == "cuda")
+    if not labelled:
+        return batch
+    corners = rng.uniform(0, 0.7, (images, OBJECTS, 2))
+    sides = rng.uniform(0.02, 0.3, (images, OBJECTS, 2))
+    boxes = np.concatenate([corners, corners + sides], axis=-1) * np.tile(size[::-1], 2)
+    labels, crowd = rng.integers(CLASSES, size=OBJECTS), np.zeros(OBJECTS, bool)
+    return Batch(batch.pixels, batch.sizes, stack_truth([(b, labels, crowd) for b in boxes]))
+
+
+def synthetic_pair(number: int, images: int, size: tuple[int, int]) -> MicroBatch:
+    source = synthetic_batch(2 * number, images, size, labelled=True)
+    return MicroBatch(number, source, synthetic_batch(2 * number + 1, images, size, labelled=False))
+
+
+def image_size(recipe: Recipe) -> tuple[int, int]:
+    """Of a Cityscapes image, resized and padded as the recipe says."""
+    settings, image = recipe.input, torch.zeros(3, 1024, 2048, dtype=torch.uint8)
+    *_, height, width = stack_images(
+        [resize(image, settings.size, settings)], settings.pad_to
+    ).pixels.shape
+    return height, width
+
+
+def our_step(recipe: Recipe) -> Callable[[], object]:
+    """The last step of `recipe`, in which every term acts and the learning rate is lowest."""
+    step, size = Step(Model(recipe, CLASSES), Workers(DEVICE)), image_size(recipe)
+    batches = [synthetic_pair(n, recipe.batch.images, size) for n in range(recipe.micro_batches)]
+    return lambda: step(recipe.total_steps - 1, batches)
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def alternating(works: list[Callable[[], object]], repeats: int = REPEATS) -> list[float]:
+    """Each one's median seconds. They take turns, so that a slow spell hits all alike."""
+    rounds = [[seconds_of(work) for work in works] for _ in range(WARM_UP + repeats)]
+    return [statistics.median(times) for times in zip(*rounds[WARM_UP:], strict=True)]
+
+
+def _time(prepare: Callable[..., Callable[[], object]], arguments: tuple[Any, ...]) -> Timing:
+    (seconds,) = alternating([prepare(*arguments)])
+    if DEVICE.type == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return Timing(seconds, peak / 1e9)
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any, tuned: bool) -> Any:
+    """`tuned` gives the process the allocator settings that shiftdet gives its workers."""
+    environment = {k: v for k, v in os.environ.items() if k not in PROCESS_ENVIRONMENT}
+    with (
+        patch.dict(os.environ, environment | (PROCESS_ENVIRONMENT if tuned else {}), clear=True),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        return pool.submit(function, *arguments).result()
+
+
+def measure(prepare: Callable[..., Callable[[], object]], *arguments: Any, tuned: bool) -> Timing:
+    """Time the function that `prepare(*arguments)` returns."""
+    return in_new_process(_time, prepare, arguments, tuned=tuned)
