@@ -56,7 +56,7 @@ small:
       dropout: 0
       rpn: {anchor_sizes: [32, 64, 128, 256], train_counts: [1000, 128], test_counts: [1000, 100]}
   fcos:
-    detector: {level_limits: [], tower_depth: 2}
+    detector: {level_limits: [], tower_depth: 2, box_margin: 0.5, centre_radius: 1.5}
   detr:
     optimizer: {clip: 0.1}
     detector:
