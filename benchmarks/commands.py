@@ -89,13 +89,13 @@ def main(folder: Path) -> None:
     scenes = write_scenes(folder / "scenes")
     pair, small = (
         (scenes.source, scenes.target),
-        ("--preset", "small", "--set", "input.jitter=[1,1]"),
+        ("--preset", "small"),
     )
     print(f"--help: {seconds_to_run(*SHIFTDET, '--help'):.2f} s")
 
     rate = "throughput/images_per_second"
     for workers in (1, 2):
-        options = (*small, "--steps", 60, "--workers", workers)
+        options = (*small, "--steps", 90, "--workers", workers)
         train(folder / f"workers{workers}", *pair, *options, cores=workers)
     one, two = (steady(folder / f"workers{workers}", rate) for workers in (1, 2))
     print(f"images a second: {one:.1f} on one core, {two:.1f} on two, {two / one:.2f}x")
@@ -110,7 +110,7 @@ def main(folder: Path) -> None:
     print(f"first step: {ours:.1f} s, bare Ray Train {bare:.1f} s, {ours / bare:.2f}x")
 
     large = write_large_pngs(folder / "large", scenes.source)
-    for preset, steps in (("small", 30), ("full", 4)):
+    for preset, steps in (("small", 30), ("full", 6)):
         train(folder / preset, large, large, "--preset", preset, "--steps", steps)
         share = steady(folder / preset, "throughput/data_wait_share")
         print(f"waiting for 2048x1024 PNGs at {preset}: {share:.2%} of the time")

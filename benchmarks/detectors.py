@@ -7,6 +7,7 @@ One image, random weights, and on both sides bf16 and channels-last where the ha
 """
 
 import sys
+from collections.abc import Callable
 
 import harness
 import stock
@@ -30,25 +31,27 @@ def recipe_of(name: str) -> Recipe:
     return load_recipe(name, "full", {"detector.backbone.pretrained": False, **one_image})
 
 
-def ours(name: str) -> list[float]:
+def ours(name: str, training: bool) -> Callable[[], object]:
     recipe = recipe_of(name)
+    if training:
+        return harness.our_step(recipe)
     detector = build_detector(recipe, harness.CLASSES)
     place(detector, DEVICE)
     predictor = Predictor(detector, recipe, ("",) * harness.CLASSES, DEVICE)
     image = harness.synthetic_batch(0, 1, harness.image_size(recipe), labelled=False).pixels[0]
-    return harness.alternating([harness.our_step(recipe), lambda: predictor.predict_image(image)])
+    return lambda: predictor.predict_image(image)
 
 
-def peer(name: str) -> list[float]:
+def peer(name: str, training: bool) -> Callable[[], object]:
     recipe = recipe_of(name)
     size = harness.image_size(recipe)
     model, batch = PEERS[name](size), harness.synthetic_batch(0, 1, size, labelled=True)
     place(model, DEVICE)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if recipe.optimizer.name == "sgd":
-        optimizer = torch.optim.SGD(parameters, 1e-4, momentum=0.9, weight_decay=5e-4)
+        optimizer = torch.optim.SGD(parameters, 1e-4, momentum=0.9, weight_decay=5e-4, fused=True)
     else:
-        optimizer = torch.optim.AdamW(parameters, 2e-5)
+        optimizer = torch.optim.AdamW(parameters, 2e-5, fused=True)
     autocast = torch.autocast(DEVICE.type, torch.bfloat16, enabled=HAS_BF16)
 
     def step() -> None:
@@ -64,17 +67,24 @@ def peer(name: str) -> list[float]:
         with autocast:
             model.eval()(stock.as_lists(batch)[0])
 
-    return harness.alternating([step, predict])
+    return step if training else predict
 
 
 def main() -> None:
     print(harness.describe_machine())
-    print(f"{'':30}{'ours, s':>9}{'peer, s':>9}{'peer / ours':>13}")
+    print(f"{'':44}{'ours, s':>9}{'peer, s':>9}{'peer / ours':>13}")
     for name in sys.argv[1:] or PEERS:
-        mine = harness.in_new_process(ours, name, tuned=True)
-        theirs = harness.in_new_process(peer, name, tuned=False)
-        for work, first, second in zip(("step", "predict"), mine, theirs, strict=True):
-            print(f"{name:20}{work:10}{first:9.3f}{second:9.3f}{second / first:13.2f}", flush=True)
+        # Only training workers get our allocator settings.
+        step = harness.measure(ours, name, True, tuned=True)
+        predict = harness.measure(ours, name, False, tuned=False)
+        for work, mine, training, tuned in (
+            ("step", step, True, False),
+            ("step, peer tuned too", step, True, True),
+            ("predict", predict, False, False),
+        ):
+            seconds = harness.measure(peer, name, training, tuned=tuned).seconds
+            ratio = seconds / mine.seconds
+            print(f"{name:20}{work:24}{mine.seconds:9.3f}{seconds:9.3f}{ratio:13.2f}", flush=True)
 
 
 if __name__ == "__main__":

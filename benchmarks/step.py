@@ -45,7 +45,12 @@ def peer(bf16: bool) -> Callable[[], object]:
     if bf16:
         place(model, DEVICE)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(parameters, 1e-4, momentum=0.9, weight_decay=5e-4)
+    # Fused where it can be: TorchJD's gradients do not keep a channels-last layout.
+    groups = [
+        {"params": [p for p in parameters if (p.ndim < 4) == fused], "fused": fused}
+        for fused in (True, False)
+    ]
+    optimizer = torch.optim.SGD(groups, 1e-4, momentum=0.9, weight_decay=5e-4)
 
     def step() -> None:
         optimizer.zero_grad()

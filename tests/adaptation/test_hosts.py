@@ -34,7 +34,7 @@ def test_daf_losses_for_discriminators_with_fixed_answers():
 
 
 def test_pixel_alignment_skips_padding():
-    model = model_of("daf")
+    model = model_of("daf", {"pixel.reads": "levels"})
     seen = seen_by(model)
     level = seen.target.features.levels[0].values
     (gradient,) = torch.autograd.grad(model.terms["pixel"](seen).alignment["pixel"], level)
@@ -110,7 +110,9 @@ def test_idf_branches_exchange_attention_from_the_second_stage_on():
 
 
 def test_idf_labels_with_the_source_only_model_and_starts_its_distance_later():
-    model = model_of("idf", {"steps": 4, "idf.start": 0.25, "idf.distance_start": 0.75})
+    model = model_of(
+        "idf", {"optimizer.name": "sgd", "steps": 4, "idf.start": 0.25, "idf.distance_start": 0.75}
+    )
     step, labeller = Step(model, Workers.current("cpu")), model.terms["idf"].labeller
     assert "loss/idf_instance" not in step(0, [micro_batch()])
     source_only = model.detector.fc6.weight.clone()

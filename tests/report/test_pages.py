@@ -188,6 +188,8 @@ TRIALS = [
 
 def test_the_best_settings_have_the_best_mean_among_finished_trials():
     assert best_settings(TRIALS) == {"safe.beta": 10}
+    lucky = [trial(50, 0, 70), trial(50, 1, 10, "stopped")]
+    assert best_settings(TRIALS + lucky) == {"safe.beta": 10}
     assert best_settings(TRIALS[4:]) is None
     assert best_settings([trial([1, 2], 0, 1), trial([3], 0, 2)]) == {"safe.beta": [3]}
 

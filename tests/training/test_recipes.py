@@ -45,6 +45,7 @@ def test_a_preset_sets_size_and_never_the_method(name):
         ("cagrad=true", "'cagrad' has a wrong value"),
         ("instance.weight=1", "'instance' has settings but is not in 'terms'"),
         ("terms=[sgff]", "List 'nodes' before 'sgff'"),
+        ("terms=[nodes, safe, sgff]", "List 'sgff' before 'safe'"),
         ("terms=[pixle]", "Did you mean 'pixel'"),
         ("terms=[aggregated]", "runs on faster_rcnn, not on fcos"),
         ("steps", "KEY=VALUE"),

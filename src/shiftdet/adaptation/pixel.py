@@ -4,6 +4,7 @@ DAF (Chen et al. 2018), and Eq. 1 of the CSDA paper.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,9 @@ from shiftdet.detectors.structures import Features
 
 @dataclass(frozen=True, kw_only=True)
 class PixelSettings(AdversarialSettings):
+    # What the heads read, or the backbone's last stage. Without a neck they are the same. A fresh
+    # neck learns so fast that it dodges a two-layer discriminator, and no alignment comes of it.
+    reads: Literal["levels", "backbone"] = "levels"
     tower_depth: int = 0  # 3x3 blocks, as in EPM; 0 gives DAF's two 1x1 convolutions
 
     def build(self, detector: Detector) -> Term:
@@ -38,15 +42,17 @@ class PixelAlignment(Term):
     def __init__(self, settings: PixelSettings, detector: Detector) -> None:
         super().__init__()
         self.settings = settings
+        shapes = detector.level_shapes if settings.reads == "levels" else detector.stage_shapes[-1:]
         self.discriminators = nn.ModuleList(
             tower_discriminator(level.channels, settings.tower_depth)
             if settings.tower_depth
             else pointwise_discriminator(level.channels, 2 * detector.width)
-            for level in detector.level_shapes
+            for level in shapes
         )
 
     def logits(self, features: Features, reversal: float) -> list[tuple[Tensor, Tensor]]:
         """For each level, the domain logits [B, H * W] and which of them lie on the image."""
+        maps = features.levels if self.settings.reads == "levels" else features.stages[-1:]
         return [
             (
                 judge(self.settings.reversed(level.values, reversal, channels=1))
@@ -54,7 +60,7 @@ class PixelAlignment(Term):
                 .float(),
                 level.on_image(features.sizes),
             )
-            for judge, level in zip(self.discriminators, features.levels, strict=True)
+            for judge, level in zip(self.discriminators, maps, strict=True)
         ]
 
     def forward(self, seen: Seen) -> Losses:

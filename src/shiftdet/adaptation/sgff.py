@@ -19,6 +19,7 @@ SCALE_CLASSIFIER_WEIGHT = 0.1
 @dataclass(frozen=True, kw_only=True)
 class SgffSettings(TermSettings):
     needs: ClassVar[tuple[str, ...]] = ("nodes",)
+    precedes: ClassVar[tuple[str, ...]] = ("safe",)
 
     omega_1: float = 1.0  # Eq. 14
     lambda_s: float = 0.01  # Eq. 10; 0 leaves that discriminator out

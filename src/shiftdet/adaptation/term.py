@@ -87,7 +87,7 @@ class Term(nn.Module, ABC):
 class TermSettings(ABC):
     detectors: ClassVar[tuple[str, ...] | None] = None  # the types it runs on; None for all
     needs: ClassVar[tuple[str, ...]] = ()  # terms that must come before it
-    reads_target: ClassVar[bool] = True
+    precedes: ClassVar[tuple[str, ...]] = ()  # terms that, if listed, must come after it
 
     start: float = 0.0  # the share of the run after which the term acts
 

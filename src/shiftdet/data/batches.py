@@ -21,6 +21,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 PADDING_GREY = 116  # near ImageNet's mean, so near zero once normalised
+MIN_SIDE = 32  # pixels; a thinner batch would vanish in a backbone's strides
 MIN_BOX_SIDE = 0.5  # pixels; a thinner box has no stable regression target
 
 
@@ -54,7 +55,8 @@ def _send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def stack_images(images: Sequence[Tensor], pad_to: int, *, pin: bool = False) -> Batch:
     height, width = (
-        math.ceil(max(image.shape[axis] for image in images) / pad_to) * pad_to for axis in (1, 2)
+        math.ceil(max(MIN_SIDE, *(image.shape[axis] for image in images)) / pad_to) * pad_to
+        for axis in (1, 2)
     )
     shape = (len(images), height, width, 3)  # channels last
     pixels = torch.full(shape, PADDING_GREY, dtype=torch.uint8, pin_memory=pin).permute(0, 3, 1, 2)

@@ -19,7 +19,9 @@ class Pyramid(nn.Module):
             nn.Conv2d(width, width, 3, stride=1 if level < len(stages) else 2, padding=1)
             for level in range(levels)
         )
-        self.shapes = [MapShape(width, stages[0].stride * 2**level) for level in range(levels)]
+        strides = [stage.stride for stage in stages]
+        strides += [strides[-1] * 2**extra for extra in range(1, levels)]
+        self.shapes = [MapShape(width, stride) for stride in strides[:levels]]
         for conv in self.modules():
             if isinstance(conv, nn.Conv2d):
                 nn.init.kaiming_uniform_(conv.weight, a=1)

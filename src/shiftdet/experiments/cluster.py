@@ -123,6 +123,11 @@ def _cores() -> int:
     return min(quota, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else quota
 
 
+def _gpus() -> int:
+    """The count alone includes GPUs whose driver is too old for this torch."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 class Nodes(NamedTuple):
     """Some identical machines."""
 
@@ -170,7 +175,7 @@ class Capacity:
 def capacity() -> Capacity:
     """What `connected` will offer, found without starting a Ray."""
     if _is_local() and not ray.is_initialized():
-        return Capacity((Nodes(_cores(), torch.cuda.device_count()),))
+        return Capacity((Nodes(_cores(), _gpus()),))
     with connected():
         live = tuple(_nodes(node["Resources"], 1) for node in ray.nodes() if node["Alive"])
         config = state.state.get_cluster_config()

@@ -13,11 +13,19 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 import torch
-from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig, UserCallback
+from ray.train import (
+    ControllerError,
+    FailureConfig,
+    RunConfig,
+    ScalingConfig,
+    UserCallback,
+    WorkerGroupError,
+)
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _TorchBackend
 
 from shiftdet.errors import ShiftdetError
+from shiftdet.experiments.folders import MANIFEST
 from shiftdet.experiments.process import keeping_handler
 
 if TYPE_CHECKING:
@@ -37,6 +45,8 @@ def fit_here(
     from shiftdet.training.loop import fit
     from shiftdet.training.workers import Workers
 
+    if not (run.folder / MANIFEST).exists():
+        raise ShiftdetError(f"A worker cannot see {run.folder}. Put --out on shared storage.")
     torch.set_num_threads(max(1, int(share["CPU"])))
     fit(run.recipe, run.domains, run.folder, Workers.current(device), callback=callback)
 
@@ -69,6 +79,12 @@ def fit_on_workers(run: "Run", workers: int, share: Mapping[str, float]) -> None
             if isinstance(error.controller_failure, ShiftdetError):
                 raise ShiftdetError(str(error.controller_failure)) from None
             raise
+        except WorkerGroupError as error:
+            cause = next(iter(error.worker_failures.values()))
+            raise ShiftdetError(
+                f"The workers failed {RESTARTS + 1} times. If they ran out of memory, lower "
+                f"'batch.images' or --workers. The last failure: {cause!r}"
+            ) from error
         except SystemExit:  # Ray Train answers Ctrl-C by stopping the workers and exiting with 0
             raise KeyboardInterrupt from None
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shiftdet.data.dataset import Dataset, Domains
 from shiftdet.data.domains import read_domains
 from shiftdet.errors import ShiftdetError
@@ -76,7 +78,13 @@ def read_data(
             "or train a source-only model."
         )
     domains = read_domains(source, target, val, recipe.data)
+    notes, limit = domains.notes, recipe.detector.max_detections
+    if crowded := (np.bincount(domains.source.owners) > limit).sum():
+        notes += (
+            f"source: {crowded} images have over {limit} objects, the most that the model reports "
+            "for one image. Raise the setting detector.max_detections.",
+        )
     if target is None or recipe.needs_target:
-        return domains
-    note = f"{recipe.name} trains on the source alone, so the target is not used."
-    return replace(domains, target=None, notes=(*domains.notes, note))
+        return replace(domains, notes=notes)
+    notes += (f"{recipe.name} trains on the source alone, so the target is not used.",)
+    return replace(domains, target=None, notes=notes)

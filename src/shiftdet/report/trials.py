@@ -43,12 +43,14 @@ def scored(trials: Sequence[TrialResult], status: str) -> list[tuple[TrialResult
 
 
 def ranked_candidates(trials: Sequence[TrialResult]) -> list[Candidate]:
-    """Best mean first. A stopped trial trained for fewer steps, so its score does not count."""
+    """Most finished seeds first, since those that stop or fail are the bad ones; then best mean."""
     candidates: dict[str, Candidate] = {}
     for trial, score in scored(trials, "finished"):
         key = json.dumps(trial.settings, sort_keys=True)
         candidates.setdefault(key, Candidate(trial.settings, [])).scores.append(score)
-    return sorted(candidates.values(), key=lambda candidate: -candidate.mean)
+    return sorted(
+        candidates.values(), key=lambda candidate: (-len(candidate.scores), -candidate.mean)
+    )
 
 
 def best_settings(trials: Sequence[TrialResult]) -> dict[str, Any] | None:

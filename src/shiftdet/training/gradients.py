@@ -1,5 +1,6 @@
 """One task's gradient, summed over micro-batches and workers in a flat buffer that persists."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
 from typing import Any
@@ -33,12 +34,15 @@ class TaskGradient:
         self.reached = [False] * len(self.views)
 
     def add(self, gradients: Sequence[Tensor | None]) -> None:
-        new = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
-        for write, reached in ((torch._foreach_add_, True), (torch._foreach_copy_, False)):
-            if indices := [index for index in new if self.reached[index] == reached]:
-                write([self.views[index] for index in indices], [new[index] for index in indices])
-        for index in new:
-            self.reached[index] = True
+        # By type too, because a GPU writes a list of one type in one kernel.
+        groups: dict[tuple[bool, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+        for index, gradient in enumerate(gradients):
+            if gradient is not None:
+                groups[self.reached[index], gradient.dtype][index] = gradient
+                self.reached[index] = True
+        for (reached, _), group in groups.items():
+            write = torch._foreach_add_ if reached else torch._foreach_copy_
+            write([self.views[index] for index in group], list(group.values()))
 
     def add_product(self, index: int, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to one parameter's gradient. On a CPU, a band of rows at a time."""

@@ -58,7 +58,7 @@ class Journal:
                 raise ShiftdetError(
                     f"{name} became {value} in step {step + 1}, on the images "
                     f"{', '.join(self._feed.file_names(step))}. The last good checkpoint is kept. "
-                    "Check their labels, or lower 'optimizer.lr'."
+                    "Check their labels, or lower 'optimizer.lr', and train into a new --out."
                 )
         row = {"step": step + 1, "lr": self._recipe.learning_rate(step), **figures}
         row["loss/total"] = sum(losses.values())

@@ -33,7 +33,8 @@ def _explaining_memory_errors() -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise ShiftdetError(
             "The device is out of memory. Lower 'batch.images', and raise 'batch.micro_batches' "
-            "to keep the batch's size. If that is not enough, lower 'input.size'."
+            "to keep the batch's size. If that is not enough, lower 'input.size'. "
+            "A changed recipe needs a new --out."
         ) from error
 
 

@@ -56,6 +56,10 @@ def create_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.opt
         {"params": parameters, "lr_factor": factor, "weight_decay": decay}
         for (factor, decay), parameters in members.items()
     ]
-    if settings.name == "sgd":
-        return torch.optim.SGD(groups, settings.lr, momentum=settings.momentum, fused=True)
-    return torch.optim.AdamW(groups, settings.lr, betas=(settings.momentum, 0.999), fused=True)
+    if settings.name == "adamw":
+        return torch.optim.AdamW(groups, settings.lr, betas=(settings.momentum, 0.999), fused=True)
+    sgd = torch.optim.SGD(groups, settings.lr, momentum=settings.momentum, fused=True)
+    # Fused SGD creates its buffers in its first step only, and a term may start later.
+    for parameters in members.values():
+        sgd.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in parameters})
+    return sgd

@@ -70,6 +70,8 @@ class Recipe(RunSettings):
             )
             needs = " and ".join(map(repr, term.needs))
             require(earlier >= set(term.needs), f"List {needs} before {name!r} in 'terms'.")
+            for later in term.precedes:
+                require(later not in earlier, f"List {name!r} before {later!r} in 'terms'.")
             earlier.add(name)
 
     @property
@@ -82,7 +84,7 @@ class Recipe(RunSettings):
 
     @property
     def needs_target(self) -> bool:
-        return any(term.reads_target for term in self.terms.values())
+        return bool(self.terms)
 
     @property
     def initial_weights(self) -> str:
