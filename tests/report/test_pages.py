@@ -17,7 +17,8 @@ from shiftdet.report.comparison_page import ComparedRun, write_comparison
 from shiftdet.report.drawing import class_colour, draw_boxes, draw_sample
 from shiftdet.report.run_page import Sample, write_run_report
 from shiftdet.report.sensitivity import sensitivity_figure
-from shiftdet.report.sweep_page import TrialResult, best_settings, write_sweep_report
+from shiftdet.report.sweep_page import write_sweep_report
+from shiftdet.report.trials import TrialResult, ranked_candidates
 
 HOSTILE = ("<script>alert(1)</script>", "$x^$ café 猫", "=1+1")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -184,6 +185,10 @@ TRIALS = [
     *(trial(10, 0, 44), trial(10, 1, 46)),
     *(trial(20, 0, 99, "stopped"), trial(30, 0, None, "failed"), trial(40, 0, np.nan)),
 ]
+
+
+def best_settings(trials):
+    return next((candidate.settings for candidate in ranked_candidates(trials)), None)
 
 
 def test_the_best_settings_have_the_best_mean_among_finished_trials():

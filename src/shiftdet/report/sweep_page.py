@@ -8,9 +8,7 @@ from typing import Any
 
 from shiftdet.report.page import METRIC_NAMES, save_figure, write_page
 from shiftdet.report.sensitivity import sensitivity_figure
-from shiftdet.report.trials import TrialResult, best_settings, ranked_candidates, show_value
-
-__all__ = ["TrialResult", "best_settings", "write_csv", "write_sweep_report"]
+from shiftdet.report.trials import TrialResult, ranked_candidates, show_value
 
 
 def write_sweep_report(

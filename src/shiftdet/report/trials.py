@@ -53,11 +53,6 @@ def ranked_candidates(trials: Sequence[TrialResult]) -> list[Candidate]:
     )
 
 
-def best_settings(trials: Sequence[TrialResult]) -> dict[str, Any] | None:
-    """The settings with the best mean over seeds, or None if no trial finished with a score."""
-    return next((candidate.settings for candidate in ranked_candidates(trials)), None)
-
-
 def show_value(value: Any) -> str:
     """A setting's value, short enough for a table or an axis."""
     if isinstance(value, float):
