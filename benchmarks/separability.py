@@ -18,6 +18,7 @@ from shiftdet.data.dataset import Dataset
 from shiftdet.data.images import read_image
 from shiftdet.data.reading import read_dataset
 from shiftdet.data.transforms import resize
+from shiftdet.detectors.detr import DetrOutputs
 from shiftdet.detectors.structures import flatten_map
 from shiftdet.training.predictor import Predictor
 from shiftdet.training.weights import load_predictor
@@ -35,6 +36,8 @@ def vectors_of(predictor: Predictor, dataset: Dataset) -> list[Tensor]:
         view = View(predictor.detector, stack_images([image], settings.pad_to))
         maps = (view.features.stages[0], view.features.stages[-1], view.features.levels[0])
         found = [flatten_map(m.values)[m.on_image(view.features.sizes)] for m in maps]
+        if isinstance(view.outputs, DetrOutputs):  # its decoder reads the encoder's output
+            found[2] = view.outputs.encoded.tokens(-1)[view.outputs.encoded.valid]
         found.append(view.instances.features[view.instances.valid])
         rows.append([part[torch.randint(len(part), (VECTORS,))] for part in found])
     return [torch.stack(place) for place in zip(*rows, strict=True)]

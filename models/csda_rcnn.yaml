@@ -11,3 +11,5 @@ presets:
     input: {jitter: [0.8, 1.2]}
     batch: {images: 2}
     optimizer: {lr: 0.0025, warmup_steps: 1000, drop_at: 0.9}
+  small:
+    instance: {reversal: 0.02}  # as in daf.yaml

@@ -1,6 +1,7 @@
 """Equations 7 to 14 of the CSDA paper against literal loops, and its ablations."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,11 @@ from torch.nn.functional import cosine_similarity, layer_norm
 from shiftdet.adaptation.nodes import Nodes
 from shiftdet.adaptation.safe import scale_map
 from shiftdet.adaptation.sgff import edges
+from shiftdet.data.batches import Sampler
+from shiftdet.data.reading import read_dataset
 from shiftdet.detectors.structures import Instances
+from shiftdet.training.model import Model
+from shiftdet.training.recipe_files import load_recipe
 
 WIDTH = 32
 
@@ -218,3 +223,15 @@ def test_each_ablation_is_a_change_of_settings(overrides, added):
     assert set(losses) == {"class", "box", "centerness", "pixel"} | added
     sum(losses.values()).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["csda_fcos", "csda_rcnn"])
+def test_the_demo_scenes_fill_all_three_size_bins_at_small(name, tiny_scenes):
+    recipe = load_recipe(name, "small", {"detector.backbone.pretrained": False})
+    source = read_dataset(tiny_scenes.source)
+    model, counts = Model(recipe, len(source.classes)), Counter()
+    for number in range(4):
+        batch = Sampler(source, recipe.input, 2, (0,)).batch(number)
+        with torch.no_grad():
+            counts.update(model(batch, replace(batch, truth=None), 1.0).figures)
+    assert all(counts[f"nodes/source_{size}"] > 0 for size in ("small", "medium", "large"))

@@ -15,7 +15,8 @@ def test_a_saved_recipe_loads_as_itself(name, preset, tmp_path):
     assert load_recipe(tmp_path / "recipe.yaml") == recipe
 
 
-EXCEPTIONS = (".count", ".norm_group", ".normalise")  # docs/models.md gives the reasons
+# docs/models.md gives the reason for each.
+EXCEPTIONS = (".count", ".norm_group", ".normalise", "instance.reversal", "idf.reversal")
 
 
 @pytest.mark.parametrize("name", model_names())

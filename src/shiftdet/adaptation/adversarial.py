@@ -22,7 +22,7 @@ class _ScaledGradient(torch.autograd.Function):
         return values.view_as(values)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return (gradient * ctx.factor).to(gradient.dtype), None
 
 
@@ -72,4 +72,4 @@ def mlp(widths: Sequence[int], *, dropout: float = 0.0, norm: bool = False) -> n
         layers.append(nn.ReLU())
         if dropout:
             layers.append(nn.Dropout(dropout))
-    return layers.append(nn.Linear(*widths[-2:]))
+    return layers.append(nn.Linear(widths[-2], widths[-1]))

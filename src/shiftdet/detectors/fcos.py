@@ -104,9 +104,9 @@ class Fcos(Detector[FcosOutputs]):
             centerness.append(raw[..., 4])
         points = torch.cat([level.centres() for level in features.levels])
         valid = torch.cat([level.on_image(features.sizes) for level in features.levels], dim=1)
-        raw_outputs = [torch.cat(parts, dim=1) for parts in (logits, distances, centerness)]
+        raw_outputs = (torch.cat(logits, 1), torch.cat(distances, 1), torch.cat(centerness, 1))
         if truth is None:
-            return FcosOutputs(features, points, *raw_outputs[:3], valid)
+            return FcosOutputs(features, points, *raw_outputs, valid)
         labels, assigned, ignored = self._assign(features, points, truth)
         return FcosOutputs(features, points, *raw_outputs, valid & ~ignored, labels, assigned)
 

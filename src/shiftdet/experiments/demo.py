@@ -14,10 +14,19 @@ from shiftdet.report.comparison_page import ComparedRun, write_comparison
 from shiftdet.training.history import read_history
 from shiftdet.training.recipe_files import load_recipe
 
-PRESET = "small"
+PRESET = "smoke"  # for its tiny network, which learns from scratch
 SCENES = {"train": 160, "val": 48}
 # Both models share these, so that the difference between them is adaptation's own.
-SHARED_SETTINGS: dict[str, Any] = {"steps": 200, "detector.backbone.pretrained": False}
+SHARED_SETTINGS: dict[str, Any] = {
+    "steps": 400,
+    "evaluations": 4,
+    "precision": "auto",
+    "input.size": 128,
+    "optimizer.warmup_steps": 30,
+    "detector.level_limits": [],
+    "detector.box_margin": 0.5,
+    "detector.centre_radius": 1.5,
+}
 # A folder name for each model, with its recipe and settings. The first is the baseline.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "source_only": ("source_only_fcos", {}),

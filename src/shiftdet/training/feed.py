@@ -30,7 +30,7 @@ class Feed:
 
     def _load(self, step: int) -> list[MicroBatch]:
         return [
-            MicroBatch(n, self._source.batch(n), self._target and self._target.batch(n))
+            MicroBatch(n, self._source.batch(n), self._target.batch(n) if self._target else None)
             for n in self._numbers(step)[self._workers.rank :: self._workers.size]
         ]
 
