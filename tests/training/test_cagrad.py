@@ -2,12 +2,13 @@ import copy
 
 import pytest
 import torch
-from builders import micro_batch, model_of
+from builders import flat_gradient, micro_batch, model_of
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torchjd.aggregation import PCGrad
 from torchjd.autojac import backward, jac_to_grad
 
+from shiftdet.adaptation import adversarial
 from shiftdet.training import gradients, wide_layers
 from shiftdet.training import step as step_module
 from shiftdet.training.cagrad import CagradSettings, combine
@@ -71,6 +72,22 @@ def test_the_update_is_pcgrads_and_opposes_neither_task(first, second, scale):
         assert (update - g1 - g2).norm() <= tolerance
 
 
+def task_losses(model, batches):
+    tasks = torch.zeros(2)
+    for batch in batches:
+        step_module._seed(torch.device("cpu"), 0, batch.number)
+        losses = model(batch.source, batch.target, 0.0)
+        sums = [sum(named.values()) for named in (losses.alignment, losses.detection)]
+        tasks = tasks + torch.stack(sums) / len(batches)
+    return list(tasks)
+
+
+def negate_reversals(monkeypatch):
+    """Alignment reaches the shared parameters only through these, so g1.g2 changes sign."""
+    apply = adversarial._ScaledGradient.apply
+    monkeypatch.setattr(adversarial._ScaledGradient, "apply", lambda x, factor: apply(x, -factor))
+
+
 @pytest.mark.parametrize("wide", [False, True], ids=["autograd", "wide layers"])
 def test_a_whole_step_equals_torchjd_with_stock_clipping_and_sgd(wide, monkeypatch):
     if wide:
@@ -82,25 +99,21 @@ def test_a_whole_step_equals_torchjd_with_stock_clipping_and_sgd(wide, monkeypat
     model = model_of("daf", overrides | {"optimizer.schedule": "drop"})
     peer = copy.deepcopy(model)
     step = Step(model, Workers.current("cpu"))
-    optimizer, conflicts = torch.optim.SGD(peer.parameters(), 0.01, momentum=0.9), 0
-    for number in range(6):
+    optimizer = torch.optim.SGD(peer.parameters(), 0.01, momentum=0.9)
+    for number, conflict in enumerate([True, False, True]):
         for parameter in model.terms.parameters():
             parameter.data.normal_(std=0.1)  # a new and sizeable alignment gradient each step
         batches = [micro_batch(2 * number), micro_batch(2 * number + 1)]
         peer.load_state_dict(model.state_dict())
+        g1, g2 = (flat_gradient(loss, peer) for loss in task_losses(peer, batches))
+        if (g1 @ g2 < 0) != conflict:
+            negate_reversals(monkeypatch)
         optimizer.zero_grad()
-        tasks = torch.zeros(2)
-        for batch in batches:
-            step_module._seed(torch.device("cpu"), 0, batch.number)
-            losses = peer(batch.source, batch.target, 0.0)
-            sums = [sum(named.values()) for named in (losses.alignment, losses.detection)]
-            tasks = tasks + torch.stack(sums) / 2
-        backward(list(tasks), inputs=list(peer.parameters()), parallel_chunk_size=1)
+        backward(task_losses(peer, batches), inputs=list(peer.parameters()), parallel_chunk_size=1)
         jac_to_grad(list(peer.parameters()), PCGrad())
         assert torch.nn.utils.clip_grad_norm_(peer.parameters(), 0.5) > 0.5
         optimizer.step()
-        conflicts += step(number, batches)["cagrad/conflict"]
+        assert step(number, batches)["cagrad/conflict"] == conflict
         for ours, theirs in zip(model.parameters(), peer.parameters(), strict=True):
             torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-3)
             torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
-    assert conflicts > 0
