@@ -56,7 +56,7 @@ def model_of(name, overrides=None):
 def seen_by(model, progress=1.0):
     batch = micro_batch()
     views = (View(model.detector, images) for images in (batch.source, batch.target))
-    return Seen(*views, progress, model.acting_terms(progress))
+    return Seen(*views, batch.source, batch.target, progress, model.acting_terms(progress))
 
 
 def losses_of(model, progress=1.0):

@@ -16,7 +16,7 @@ from shiftdet.training.recipe_files import load_recipe
 
 def seen_with(source, target):
     views = (SimpleNamespace(outputs=SimpleNamespace(**outputs)) for outputs in (source, target))
-    return Seen(*views, progress=0.0, terms={})
+    return Seen(*views, None, None, progress=0.0, terms={})
 
 
 def random_states(valid):

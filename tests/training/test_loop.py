@@ -113,7 +113,7 @@ def test_a_run_branches_from_a_checkpoint_with_other_terms(domains, tmp_path):
 
 def test_the_target_reaches_training_without_labels(domains):
     labelled = replace(domains, target=domains.val)
-    (batch, _) = next(Feed(smoke("daf"), labelled, CPU).steps(0))
+    (batch, _) = next(Feed(smoke("daf"), labelled, CPU).steps(range(1)))
     assert batch.source.truth is not None and batch.target.truth is None
 
 

@@ -1,7 +1,7 @@
 """The interface between a method and the training step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -44,6 +44,8 @@ class Seen:
 
     source: View
     target: View
+    plain_source: Batch  # before any term's `augment`
+    plain_target: Batch
     progress: float  # the share of the run that is done
     terms: Mapping[str, "Term"]
     shared: dict[str, Any] = field(default_factory=dict)  # results that a term leaves for the next
@@ -70,17 +72,32 @@ class Losses:
         self.figures |= other.figures
 
 
-class Term(nn.Module, ABC):
+class Term(nn.Module):
     """A part of a method. It is trained and checkpointed, but is not in the weights file.
 
     Any module in it may set `lr_factor` to learn faster or slower than the rest.
     """
 
-    @abstractmethod
-    def forward(self, seen: Seen) -> Losses: ...
+    def forward(self, seen: Seen) -> Losses:
+        """The term's losses in one micro-batch. It is called if the term reads the target."""
+        return Losses()
+
+    def augment(self, source: Batch, target: Batch | None) -> tuple[Batch, Batch | None]:
+        """Change a micro-batch's images before the detector sees them. Target boxes must stay."""
+        return source, target
+
+    def survey(self, detector: Detector, source: Sequence[Batch], target: Sequence[Batch]) -> None:
+        """Measure the domains, once, as the term starts. Every worker gets the same batches."""
+
+    def figures(self) -> dict[str, float]:
+        """Figures of the term's own state, to log."""
+        return {}
 
     def before_step(self, detector: Detector, progress: float) -> None:
         """Update state that no gradient trains, such as a copy of the detector."""
+
+    def after_step(self, detector: Detector, progress: float) -> None:
+        """The same, once the step has changed the detector."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +105,8 @@ class TermSettings(ABC):
     detectors: ClassVar[tuple[str, ...] | None] = None  # the types it runs on; None for all
     needs: ClassVar[tuple[str, ...]] = ()  # terms that must come before it
     precedes: ClassVar[tuple[str, ...]] = ()  # terms that, if listed, must come after it
+    reads_target: ClassVar[bool] = True
+    aligns: ClassVar[bool] = True  # it has an alignment loss, and so work for CAGrad
 
     start: float = 0.0  # the share of the run after which the term acts
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import timm
 import torch
@@ -17,39 +18,46 @@ PROBE_SIZE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class BackboneSettings:
-    name: str = "vgg16.tv_in1k"  # a timm model that applies its layers in order
+class NetworkSettings:
+    name: str = "vgg16.tv_in1k"  # a timm model
     pretrained: bool = True
     weights: str | None = None  # a .safetensors file to use in place of the download
-    taps: tuple[str, ...] = ("features.15", "features.22", "features.29")  # ends of the stages
-    frozen_through: str | None = "features.9"  # the last layer that is not trained
 
     def __post_init__(self) -> None:
         # This also refuses timm's "hf-hub:" names, with which a weights file could name any source.
         if not timm.is_model(self.name):
-            raise unknown("timm backbone", self.name, timm.list_models())
-        require(
-            self.pretrained or self.weights is None,
-            "'detector.backbone.weights' is read only with 'detector.backbone.pretrained=true'.",
-        )
+            raise unknown("timm model", self.name, timm.list_models())
+        if self.weights is not None:
+            require(self.pretrained, f"The weights {self.weights} need 'pretrained: true'.")
+            is_safe = self.weights.endswith(".safetensors")
+            require(is_safe, f"Initial weights must be a .safetensors file, not {self.weights}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackboneSettings(NetworkSettings):
+    """For a network that applies its layers in order."""
+
+    taps: tuple[str, ...] = ("features.15", "features.22", "features.29")  # ends of the stages
+    frozen_through: str | None = "features.9"  # the last layer that is not trained
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.taps, "'detector.backbone.taps' must name at least one layer.")
-        require(
-            self.weights is None or self.weights.endswith(".safetensors"),
-            f"'detector.backbone.weights' must be a .safetensors file, not {self.weights}.",
-        )
 
 
-def create_network(settings: BackboneSettings) -> nn.Module:
-    """The whole timm classifier, with its initial weights."""
+def create_network(
+    settings: NetworkSettings, section: str = "detector.backbone", **options: Any
+) -> nn.Module:
+    """The whole timm classifier, with its initial weights. `section` is its name in messages."""
     overlay = {"file": settings.weights} if settings.weights else None
     try:
         network = timm.create_model(
-            settings.name, pretrained=settings.pretrained, pretrained_cfg_overlay=overlay
+            settings.name, pretrained=settings.pretrained, pretrained_cfg_overlay=overlay, **options
         )
     except Exception as error:  # timm passes on the errors of the hub, the disk and the loader
         raise ShiftdetError(
             f"Cannot load the initial weights of {settings.name} from "
-            f"{settings.weights or 'huggingface.co'}. Set 'detector.backbone.weights' to a "
+            f"{settings.weights or 'huggingface.co'}. Set '{section}.weights' to a "
             f".safetensors file of that model. The cause: {error}"
         ) from error
     if not settings.pretrained:

@@ -1,5 +1,6 @@
 """What every detector offers to the training step and to loss terms."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Generic, TypeVar
@@ -15,6 +16,8 @@ from shiftdet.detectors.structures import Detections, Features, Instances, MapSh
 from shiftdet.settings import require, require_positive, require_shares
 
 Outputs = TypeVar("Outputs")
+
+CLASS_PRIOR = math.log(0.01 / 0.99)  # the logit at which a focal loss's classifier starts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,9 +82,13 @@ class Detector(nn.Module, ABC, Generic[Outputs]):
     @torch.no_grad()
     def predict(self, batch: Batch) -> list[Detections]:
         """Each image's detections, best first, in input pixels."""
-        found = self.candidates(self.heads(self.features(batch), None))
-        found = replace(found, boxes=boxes.clip(found.boxes, batch.sizes))
-        return [self._suppress(found[image]) for image in range(len(batch.sizes))]
+        return self.detections(self.heads(self.features(batch), None), batch.sizes)
+
+    def detections(self, outputs: Outputs, sizes: Tensor) -> list[Detections]:
+        """The same, from `heads(features, None)`."""
+        found = self.candidates(outputs)
+        found = replace(found, boxes=boxes.clip(found.boxes, sizes))
+        return [self._suppress(found[image]) for image in range(len(sizes))]
 
     def _suppress(self, found: Detections) -> Detections:
         has_area = (boxes.sides(found.boxes) > 0).all(dim=-1)

@@ -1,6 +1,5 @@
 """Deformable DETR (Zhu et al. 2021), without box refinement or a first stage, as SFA uses it."""
 
-import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -12,7 +11,7 @@ from torchvision.ops import MLP, sigmoid_focal_loss
 from shiftdet.data.batches import Truth
 from shiftdet.detectors import boxes
 from shiftdet.detectors.backbone import BackboneSettings
-from shiftdet.detectors.detector import Detector, DetectorSettings, initialise
+from shiftdet.detectors.detector import CLASS_PRIOR, Detector, DetectorSettings, initialise
 from shiftdet.detectors.matching import CLASS_WEIGHT, box_errors, match, to_pixels, to_shares
 from shiftdet.detectors.structures import (
     Detections,
@@ -25,7 +24,6 @@ from shiftdet.detectors.structures import (
 from shiftdet.detectors.transformer import Decoder, Encoder, States, TransformerSettings
 from shiftdet.settings import require, require_positive
 
-CLASS_PRIOR = 0.01
 SIZE_PRIOR = -2.0  # the logit of a box's share of the image's side
 RESNET_50 = BackboneSettings(
     name="resnet50.tv_in1k", taps=("layer2", "layer3", "layer4"), frozen_through="layer1"
@@ -112,7 +110,7 @@ class Detr(Detector[DetrOutputs]):
         self.decoder = Decoder(settings.transformer, width, len(self.level_shapes))
         self.classifier = nn.Linear(width, classes)
         self.regressor = MLP(width, [width, width, 4])
-        nn.init.constant_(self.classifier.bias, math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
+        nn.init.constant_(self.classifier.bias, CLASS_PRIOR)
         initialise(self.regressor[-2], std=0)  # the last linear layer: boxes start at their priors
 
     def heads(self, features: Features, truth: Truth | None) -> DetrOutputs:

@@ -12,7 +12,7 @@ from torchvision.ops import sigmoid_focal_loss
 from shiftdet.data.batches import Truth
 from shiftdet.detectors import boxes
 from shiftdet.detectors.backbone import BackboneSettings
-from shiftdet.detectors.detector import Detector, DetectorSettings, conv_tower, initialise
+from shiftdet.detectors.detector import CLASS_PRIOR, Detector, DetectorSettings, conv_tower, initialise
 from shiftdet.detectors.pyramid import Pyramid
 from shiftdet.detectors.structures import (
     Detections,
@@ -24,7 +24,6 @@ from shiftdet.detectors.structures import (
 )
 from shiftdet.settings import require, require_positive
 
-CLASS_PRIOR = 0.01
 CLASS_THRESHOLD = 0.05
 VGG_POOLS = ("features.16", "features.23", "features.30")
 
@@ -90,8 +89,7 @@ class Fcos(Detector[FcosOutputs]):
         self.level_scales = nn.Parameter(torch.ones(levels))
         for part in (self.class_tower, self.box_tower, self.classifier, self.regressor):
             initialise(part)
-        prior = math.log(CLASS_PRIOR / (1 - CLASS_PRIOR))
-        nn.init.constant_(self.classifier.get_parameter("bias"), prior)
+        nn.init.constant_(self.classifier.get_parameter("bias"), CLASS_PRIOR)
 
     def heads(self, features: Features, truth: Truth | None) -> FcosOutputs:
         logits, distances, centerness = [], [], []
@@ -147,15 +145,13 @@ class Fcos(Detector[FcosOutputs]):
         near, far = target.chunk(2, dim=-1)
         centerness = (near.minimum(far) / near.maximum(far)).prod(dim=-1).sqrt() * positive
 
-        shared = _area_from_distances(outputs.distances.minimum(target))
-        union = _area_from_distances(outputs.distances) + _area_from_distances(target) - shared
-        iou_loss = -((shared + 1) / (union + 1)).log()
+        overlap = iou_loss(outputs.distances, target)
         off_centre = F.binary_cross_entropy_with_logits(
             outputs.centerness, centerness, reduction="none"
         )
         return {
             "class": focal.sum() / (positive.sum() + len(positive)),
-            "box": (iou_loss * centerness).sum() / centerness.sum().clamp(min=1e-6),
+            "box": (overlap * centerness).sum() / centerness.sum().clamp(min=1e-6),
             "centerness": masked_mean(off_centre, positive),
         }
 
@@ -184,6 +180,13 @@ class Fcos(Detector[FcosOutputs]):
         chosen = torch.cat(best, dim=1)
         found = take(self._predicted_boxes(outputs), chosen // self.classes)
         return Detections(found, take(scores, chosen), chosen % self.classes)
+
+
+def iou_loss(distances: Tensor, wanted: Tensor) -> Tensor:
+    """-log IoU of two boxes around each location, given by their distances from it."""
+    shared = _area_from_distances(distances.minimum(wanted))
+    union = _area_from_distances(distances) + _area_from_distances(wanted) - shared
+    return -((shared + 1) / (union + 1)).log()
 
 
 def _area_from_distances(distances: Tensor) -> Tensor:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
-from shiftdet.data.batches import Sampler, prefetch
+from shiftdet.data.batches import Batch, Sampler, prefetch
 from shiftdet.data.dataset import Dataset, Domains
 from shiftdet.settings import require
 from shiftdet.training.model import MicroBatch
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.workers import Workers
+
+SURVEYED_IMAGES = 128  # of each domain
 
 
 class Feed:
@@ -34,9 +36,16 @@ class Feed:
             for n in self._numbers(step)[self._workers.rank :: self._workers.size]
         ]
 
-    def steps(self, start: int) -> Iterator[list[MicroBatch]]:
-        steps = range(start, self._recipe.total_steps)
+    def steps(self, steps: range) -> Iterator[list[MicroBatch]]:
         return prefetch(self._load, steps, self._workers.loader_threads)
+
+    def survey(self) -> list[list[Batch]]:
+        """The run's first batches of each domain, on the device."""
+        numbers = range(-(-SURVEYED_IMAGES // self._recipe.batch.images))
+        return [
+            [sampler.batch(number).to(self._workers.device) for number in numbers]
+            for sampler in filter(None, (self._source, self._target))
+        ]
 
     def images_per_step(self) -> int:
         domains = 1 if self._target is None else 2

@@ -46,27 +46,31 @@ def fit(
     workers: Workers,
     *,
     start: Path | None = None,
+    until: int | None = None,
     callback: Callable[[list[Row]], None] | None = None,
 ) -> None:
     """Train into `folder`, from its newest checkpoint, else from `start`, else from scratch.
 
     Every worker calls this. The first writes the history, checkpoints, weights and scores.
+    With `until`, training pauses after that step, with a checkpoint and weights but no scores.
     `callback` gets the history's new rows about once a second.
     """
     recipe.check_workers(workers.size)
     feed, classes = Feed(recipe, domains, workers), domains.source.classes
     step = Step(Model(recipe, len(classes)), workers)
-    predictor = Predictor(step.model.detector, recipe, classes, workers.device)
+    predictor = Predictor(step.model.result, recipe, classes, workers.device)
     first = _resume(step, folder, start)
     journal = Journal(recipe, feed, workers, history.read_history(folder))
     timer = checkpoints.CheckpointTimer(first, recipe.total_steps)
 
+    last = until or recipe.total_steps
     scores, ready = None, time.perf_counter()
-    for number, batches in enumerate(feed.steps(first), first):
+    for number, batches in enumerate(feed.steps(range(first, last)), first):
         waited, done = time.perf_counter() - ready, number + 1
+        step.survey(number, feed.survey)
         journal.add(number, step(number, batches), waited)
         is_due, saves = workers.any([journal.is_due(), timer.is_due(done)])
-        saves |= done == recipe.total_steps
+        saves |= done == last
         if is_due or saves or recipe.evaluates_after(done):
             rows = journal.flush()  # stops at a loss that is not finite, before anything is saved
             if recipe.evaluates_after(done) and (
@@ -84,9 +88,12 @@ def fit(
             journal.restart()
         ready = time.perf_counter()
 
-    scores = scores or evaluate(predictor, domains.val, workers)
     if workers.is_first:
         weights.save_weights(predictor, folder / weights.FILE_NAME)
+    if last < recipe.total_steps:
+        return
+    scores = scores or evaluate(predictor, domains.val, workers)
+    if workers.is_first:
         with replacing(folder / SCORES_FILE) as file:
             file.write(json.dumps(scores and asdict(scores)).encode())
 

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import nn
 
+from shiftdet.adaptation.average import Average
 from shiftdet.adaptation.term import ExtendingSettings, Losses, Seen, Term, View
 from shiftdet.data.batches import Batch
 from shiftdet.detectors.backbone import create_network
@@ -31,6 +32,12 @@ class Model(nn.Module):
         self.terms = nn.ModuleDict(built)
         self._terms: dict[str, Term] = built
 
+    @property
+    def result(self) -> Detector:
+        """The detector to score and save: the moving average, if the recipe has one."""
+        average = self._terms.get("average")
+        return average.detector if isinstance(average, Average) else self.detector
+
     def acting_terms(self, progress: float) -> dict[str, Term]:
         """The terms that have started, and whose needed terms have too."""
         acting: dict[str, Term] = {}
@@ -40,12 +47,16 @@ class Model(nn.Module):
         return acting
 
     def forward(self, source: Batch, target: Batch | None, progress: float) -> Losses:
+        terms, plain_source, plain_target = self.acting_terms(progress), source, target
+        with torch.autocast(source.pixels.device.type, enabled=False):
+            for term in terms.values():
+                source, target = term.augment(source, target)
         # Each domain passes through the backbone alone, so the detection backward skips the target.
         view = View(self.detector, source)
         losses = Losses(detection=view.losses())
-        if terms := self.acting_terms(progress):
-            assert target is not None
-            seen = Seen(view, View(self.detector, target), progress, terms)
+        if target is not None and plain_target is not None:
+            views = view, View(self.detector, target)
+            seen = Seen(*views, plain_source, plain_target, progress, terms)
             for term in terms.values():
                 losses.add(term(seen))
         return losses
@@ -66,7 +77,7 @@ def build_detector(recipe: Recipe, classes: int, *, pretrained: bool = True) -> 
 def fetch_pretrained(recipe: Recipe) -> None:
     """Download the initial weights if need be, and fail early if they or the taps do not fit."""
     with torch.random.fork_rng(devices=[]):
-        build_detector(recipe, classes=1)
+        Model(recipe, classes=1)
 
 
 def place(module: nn.Module, device: torch.device) -> None:

@@ -33,6 +33,7 @@ small:
     nodes: {count: 64}
     strong_weak: {norm_group: 8}
     idf: {norm_group: 8}
+    dino: {network: {name: vit_small_patch14_dinov2.lvd142m}}
     optimizer: &adamw
       name: adamw
       lr: 0.002
@@ -74,6 +75,7 @@ smoke:
     nodes: {count: 32}
     strong_weak: {norm_group: 8}
     idf: {norm_group: 8}
+    dino: {network: {name: test_vit, pretrained: false}}
     optimizer: {<<: *adamw, backbone_lr_factor: 1}
     detector:
       width: 32

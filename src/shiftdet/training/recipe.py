@@ -56,7 +56,7 @@ class Recipe(RunSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
-            self.terms or not self.cagrad.enabled,
+            self.aligns or not self.cagrad.enabled,
             f"CAGrad needs an alignment loss, and {self.name} has none. "
             "Drop --cagrad, or choose an adapting model such as daf.",
         )
@@ -84,7 +84,11 @@ class Recipe(RunSettings):
 
     @property
     def needs_target(self) -> bool:
-        return bool(self.terms)
+        return any(term.reads_target for term in self.terms.values())
+
+    @property
+    def aligns(self) -> bool:
+        return any(term.aligns for term in self.terms.values())
 
     @property
     def initial_weights(self) -> str:

@@ -28,7 +28,7 @@ from shiftdet.settings import (
 from shiftdet.training.recipe import FORMAT_VERSION, Recipe, RunSettings
 
 PRESETS = ("smoke", "small", "full")
-WEIGHTS_KEY = "detector.backbone.weights"
+WEIGHTS_KEYS = ("detector.backbone.weights", "dino.network.weights")
 RUN_KEYS = tuple(field.name for field in fields(RunSettings))
 
 
@@ -69,9 +69,9 @@ def load_recipe(
     own = merge(own, changes)
     sizes = _preset_values(preset, _detector_type(own), _term_names(own))
     values = merge({"name": path.stem, "preset": preset, **sizes}, own)
-    if isinstance(weights := flatten(values).get(WEIGHTS_KEY), str):
-        # Workers do not start in the user's directory.
-        values = merge(values, {WEIGHTS_KEY: str(Path(weights).expanduser().absolute())})
+    for key in WEIGHTS_KEYS:  # workers do not start in the user's directory
+        if isinstance(weights := flatten(values).get(key), str):
+            values = merge(values, {key: str(Path(weights).expanduser().absolute())})
     return recipe_from_dict(values)
 
 

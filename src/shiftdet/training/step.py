@@ -1,14 +1,15 @@
 """One optimiser step, the same for every method and on any number of workers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shiftdet.adaptation.term import Losses
+from shiftdet.adaptation.term import Losses, Term
+from shiftdet.data.batches import Batch
 from shiftdet.training import cagrad, wide_layers
 from shiftdet.training.gradients import TaskGradient, squared_norm
 from shiftdet.training.model import MicroBatch, Model, place, uses_bf16
@@ -33,7 +34,7 @@ class Step:
         self._leaves = self.parameters | self._bf16_weights
         self._wide_layers = wide_layers.find_wide_layers(model)
         self.detection = TaskGradient(list(self.parameters.values()))
-        splits = self.recipe.cagrad.measures(0) and bool(self.recipe.terms)
+        splits = self.recipe.cagrad.measures(0) and self.recipe.aligns
         self.alignment = TaskGradient(list(self.parameters.values())) if splits else None
 
     def __call__(self, step: int, batches: Sequence[MicroBatch]) -> dict[str, Tensor]:
@@ -61,8 +62,25 @@ class Step:
             conflict = cagrad.combine(alignment, self.detection, self.recipe.cagrad)
             overall = {f"cagrad/{name}": figure for name, figure in conflict.items()}
         overall["gradient_norm"] = self._update(step)
+        for term in self.model.acting_terms(progress).values():
+            with torch.no_grad():
+                term.after_step(self.model.detector, (step + 1) / self.recipe.total_steps)
+            for name, value in term.figures().items():
+                overall[name] = torch.full((), value, device=self.workers.device)
         means = {name: _total(parts) / self.recipe.micro_batches for name, parts in figures.items()}
         return means | overall if self.workers.is_first else means
+
+    def survey(self, step: int, batches: Callable[[], Iterable[Sequence[Batch]]]) -> None:
+        """Show the two domains' `batches` to the terms that start with this step."""
+        now, before = (self.model.acting_terms(n / self.recipe.total_steps) for n in (step, step - 1))
+        for name, term in now.items():
+            if name not in before and type(term).survey is not Term.survey:
+                with torch.no_grad(), self._autocast():
+                    term.survey(self.model.result.eval(), *batches())
+
+    def _autocast(self) -> torch.autocast:
+        kind = self.workers.device.type
+        return torch.autocast(kind, torch.bfloat16, enabled=self.bf16, cache_enabled=False)
 
     @torch.no_grad()
     def _prepare(self, progress: float) -> None:
@@ -81,7 +99,7 @@ class Step:
         _seed(device, self.recipe.seed, batch.number)
         inputs = (batch.source.to(device), batch.target and batch.target.to(device), progress)
         detached = {name: self._leaves[name].detach() for name in self._wide_layers}
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+        with self._autocast():
             return torch.func.functional_call(
                 self.model, self._bf16_weights | detached, inputs, tie_weights=False
             )

@@ -1,0 +1,86 @@
+"""Source objects at the target's scale, which is estimated from the detector's own predictions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import functional as transforms
+
+from shiftdet.adaptation.term import Term, TermSettings
+from shiftdet.data.batches import MIN_BOX_SIDE, MIN_SIDE, Batch
+from shiftdet.detectors import boxes
+from shiftdet.detectors.detector import Detector
+from shiftdet.settings import require, require_shares
+
+MIN_DETECTIONS = 8  # of a class, in each domain, for it to count
+SIDE_MULTIPLE = 16  # few shapes keep the kernel caches warm
+
+
+@dataclass(frozen=True, kw_only=True)
+class RescaleSettings(TermSettings):
+    aligns: ClassVar[bool] = False
+
+    start: float = 0.25  # the estimate is made once, and needs a detector that works
+    min_score: float = 0.4
+    limit: float = 2.0  # images grow or shrink by at most this factor
+
+    def __post_init__(self) -> None:
+        require_shares(self, "rescale", "min_score")
+        require(self.limit >= 1, "'rescale.limit' must be 1 or more.")
+
+    def build(self, detector: Detector) -> Term:
+        return Rescale(self)
+
+
+class Rescale(Term):
+    def __init__(self, settings: RescaleSettings) -> None:
+        super().__init__()
+        self.settings, self.factor = settings, 1.0
+
+    def survey(self, detector: Detector, source: Sequence[Batch], target: Sequence[Batch]) -> None:
+        # Predictions in both domains, so that the objects which the detector misses cancel out.
+        (ours, our_labels), (theirs, their_labels) = (
+            self._log_sides(detector, batches) for batches in (source, target)
+        )
+        by_class = [(ours[our_labels == k], theirs[their_labels == k]) for k in our_labels.unique()]
+        shifts = [
+            float(b.median() - a.median())
+            for a, b in by_class
+            if min(len(a), len(b)) >= MIN_DETECTIONS
+        ]
+        factor = math.exp(sum(shifts) / max(len(shifts), 1))
+        self.factor = min(max(factor, 1 / self.settings.limit), self.settings.limit)
+
+    def _log_sides(self, detector: Detector, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
+        found = [image for batch in batches for image in detector.predict(batch)]
+        found = [image[image.scores >= self.settings.min_score] for image in found]
+        areas = torch.cat([boxes.areas(image.boxes) for image in found])
+        return areas.log() / 2, torch.cat([image.labels for image in found])
+
+    def augment(self, source: Batch, target: Batch | None) -> tuple[Batch, Batch | None]:
+        return resized(source, self.factor), target
+
+    def figures(self) -> dict[str, float]:
+        return {"rescale/factor": self.factor}
+
+    def get_extra_state(self) -> float:
+        return self.factor
+
+    def set_extra_state(self, state: float) -> None:
+        self.factor = state
+
+
+def resized(batch: Batch, factor: float) -> Batch:
+    """The batch at about `factor` times its size. Boxes that lose their width drop out."""
+    old = batch.pixels.shape[2:]
+    new = [max(side + round(side * (factor - 1) / SIDE_MULTIPLE) * SIDE_MULTIPLE, MIN_SIDE) for side in old]
+    scale = torch.stack([batch.sizes.new_full((), new[axis] / old[axis]) for axis in (1, 0)])
+    pixels, truth = transforms.resize(batch.pixels, new, antialias=True), batch.truth
+    if truth is not None:
+        moved = truth.boxes * scale.repeat(2)
+        wide = (boxes.sides(moved) >= MIN_BOX_SIDE).all(dim=-1)
+        truth = replace(truth, boxes=moved, is_object=truth.is_object & wide)
+    return Batch(pixels, batch.sizes * scale, truth)

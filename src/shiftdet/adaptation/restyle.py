@@ -1,0 +1,78 @@
+"""Source images in the target's colours: each takes the statistics of a target image."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from shiftdet.adaptation.term import Term, TermSettings
+from shiftdet.data.batches import Batch
+from shiftdet.detectors.detector import Detector
+from shiftdet.detectors.structures import FeatureMap
+from shiftdet.settings import require_positive, require_shares
+
+MIN_DEVIATION = 4.0  # grey levels; keeps the noise of a flat region from being blown up
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestyleSettings(TermSettings):
+    aligns: ClassVar[bool] = False
+    precedes: ClassVar[tuple[str, ...]] = ("strong",)  # or it would undo the colour jitter
+
+    share: float = 0.8  # of the source's images
+    # Haze and glare depend on the place in the image, so half of the batches are matched in this
+    # many cells along each side. The rest are matched as a whole, which keeps an object's contrast.
+    cells: int = 4
+
+    def __post_init__(self) -> None:
+        require_shares(self, "restyle", "share")
+        require_positive(self, "restyle", "cells")
+
+    def build(self, detector: Detector) -> Term:
+        return Restyle(self)
+
+
+class Restyle(Term):
+    def __init__(self, settings: RestyleSettings) -> None:
+        super().__init__()
+        self.settings = settings
+
+    def augment(self, source: Batch, target: Batch | None) -> tuple[Batch, Batch | None]:
+        assert target is not None
+        restyled = match_colours(source, target, self.settings.cells if torch.rand(()) < 0.5 else 1)
+        chosen = torch.rand(len(restyled), 1, 1, 1, device=restyled.device) < self.settings.share
+        return replace(source, pixels=torch.where(chosen, restyled, source.pixels)), target
+
+
+def match_colours(source: Batch, target: Batch, cells: int) -> Tensor:
+    """The source's pixels, with each channel's local mean and deviation those of the target."""
+    (mean, deviation), (new_mean, new_deviation) = _moments(source, cells), _moments(target, cells)
+    gain = new_deviation / deviation
+    rows, columns = _cell_weights(source, cells)
+    on_image = FeatureMap(source.pixels, 1).on_image(source.sizes).view_as(source.pixels[:, :1])
+    gain, offset = (rows.mT @ grid @ columns for grid in (gain, new_mean - gain * mean))
+    matched = offset.addcmul_(gain, source.pixels).round_().clamp_(0, 255).byte()
+    return torch.where(on_image, matched.contiguous(memory_format=torch.channels_last), source.pixels)
+
+
+def _moments(batch: Batch, cells: int) -> tuple[Tensor, Tensor]:
+    """Each cell's mean and deviation, [B, 3, cells, cells]."""
+    rows, columns = (F.normalize(w, p=1, dim=-1) for w in _cell_weights(batch, cells))
+    values = batch.pixels.contiguous().float()
+    mean, square = (rows @ power @ columns.mT for power in (values, values.square()))
+    return mean, ((square - mean.square()).clamp(min=0) + MIN_DEVIATION**2).sqrt()
+
+
+def _cell_weights(batch: Batch, cells: int) -> list[Tensor]:
+    """How much each row, and each column, belongs to each cell: [B, 1, cells, length].
+
+    The cells overlap as in linear interpolation, and padding belongs to none.
+    """
+    weights, device = [], batch.sizes.device
+    for length, extent in zip(batch.pixels.shape[2:], batch.sizes.flip(1).T, strict=True):
+        place = (torch.arange(length, device=device) + 0.5) / extent[:, None, None, None]
+        apart = (place * cells - 0.5).clamp(0, cells - 1) - torch.arange(cells, device=device)[:, None]
+        weights.append((1 - apart.abs()).clamp(min=0) * (place < 1))
+    return weights
