@@ -29,7 +29,7 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.parametrize("name", main.commands)
 def test_each_option_is_an_argument_of_the_function_of_that_name(name):
-    options = {option.name for option in main.commands[name].params} - {"as_json"}
+    options = {option.name for option in main.commands[name].params} - {"as_json", "more"}
     assert options <= set(inspect.signature(getattr(shiftdet, name)).parameters)
 
 
@@ -37,7 +37,7 @@ def test_help_lists_the_bundled_search_spaces():
     assert all(name in invoke("tune", "--help").output for name in space_names())
 
 
-@pytest.mark.parametrize("name", ["train", "tune"])
+@pytest.mark.parametrize("name", ["adapt", "reproduce", "train", "tune"])
 def test_a_pipeline_is_its_command(name):
     script = Path(__file__).parents[1] / "pipelines" / f"{name}.py"
     assert "--source DATA" in run("--help", program=(str(script),))[0]

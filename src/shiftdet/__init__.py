@@ -3,22 +3,39 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["check", "demo", "evaluate", "predict", "train", "tune", "ui"]
+__all__ = [
+    "adapt",
+    "check",
+    "demo",
+    "evaluate",
+    "export",
+    "predict",
+    "reproduce",
+    "train",
+    "tune",
+    "ui",
+]
 
 if TYPE_CHECKING:
+    from shiftdet.experiments.adapting import adapt
     from shiftdet.experiments.checking import check
     from shiftdet.experiments.demo import demo
+    from shiftdet.experiments.exporting import export
     from shiftdet.experiments.inference import evaluate, predict
+    from shiftdet.experiments.reproduction import reproduce
     from shiftdet.experiments.store import ui
     from shiftdet.experiments.training import train
     from shiftdet.experiments.tuning import tune
 else:
     # Imported on first use: torch, Ray and MLflow each take seconds to load.
     _MODULES = {
+        "adapt": "adapting",
         "check": "checking",
         "demo": "demo",
         "evaluate": "inference",
+        "export": "exporting",
         "predict": "inference",
+        "reproduce": "reproduction",
         "train": "training",
         "tune": "tuning",
         "ui": "store",

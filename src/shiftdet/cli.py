@@ -7,6 +7,7 @@ import json
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Command(click.Command):
         except (ShiftdetError, OSError) as error:
             raise click.ClickException(str(error)) from None
         except KeyboardInterrupt:
-            resumes = self.name in ("demo", "train", "tune")
+            resumes = self.name in ("adapt", "demo", "reproduce", "train", "tune")
             click.echo("Stopped." + (" The same command resumes." if resumes else ""), err=True)
             ctx.exit(INTERRUPTED)
 
@@ -65,22 +66,30 @@ set_option = click.option(
 )
 
 
+preset_option = partial(
+    click.option,
+    "--preset",
+    type=click.Choice(["smoke", "small", "full"]),
+    help="Size of model and schedule.  [default: full with a GPU, else small]",
+)
+seed_option = click.option(
+    "--seed", type=click.IntRange(min=0), metavar="N", help="Seed of all randomness."
+)
+workers_option = click.option(
+    "--workers", type=POSITIVE, default=1, metavar="N", help="Ray workers for each run."
+)
+
+
 def run_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The options that `train` and `tune` share."""
+    """The options that `adapt`, `train` and `tune` share."""
     options = [
         click.option("--source", metavar="DATA", required=True, help="Labelled training images."),
         click.option("--target", metavar="DATA", help="Images to adapt to; labels are not read."),
         click.option("--val", metavar="DATA", help="Images to score on."),
         click.option("--out", metavar="DIR", required=True, help="Folder for the results."),
-        click.option(
-            "--preset",
-            type=click.Choice(["smoke", "small", "full"]),
-            help="Size of model and schedule.  [default: full with a GPU, else small]",
-        ),
+        preset_option(),
         click.option("--steps", type=POSITIVE, metavar="N", help="Length of the schedule."),
-        click.option(
-            "--workers", type=POSITIVE, default=1, metavar="N", help="Ray workers for each run."
-        ),
+        workers_option,
         set_option,
     ]
     for option in reversed(options):
@@ -106,7 +115,7 @@ def demo(out: str) -> None:
 @click.option("--model", metavar="NAME|FILE", required=True, help="A zoo model or a recipe file.")
 @run_options
 @click.option("--cagrad/--no-cagrad", default=None, help="Resolve gradient conflicts with CAGrad.")
-@click.option("--seed", type=click.IntRange(min=0), metavar="N", help="Seed of all randomness.")
+@seed_option
 def train(**options: Any) -> None:
     """Train one model. The same command again resumes."""
     from shiftdet.experiments.terminal import show_scores
@@ -133,6 +142,46 @@ def tune(**options: Any) -> None:
 
 
 @main.command()
+@click.option(
+    "--data-root",
+    metavar="DIR",
+    envvar="SHIFTDET_DATA_ROOT",
+    help="Where the benchmarks are unpacked.  [default: use generated scenes]",
+)
+@click.option("--source", metavar="DATA", help="With --target and --val: use your own pair.")
+@click.option("--target", metavar="DATA", help="Its labels, if any, train the oracles alone.")
+@click.option("--val", metavar="DATA", help="Labelled target images to score on.")
+@click.option(
+    "--out", metavar="DIR", envvar="SHIFTDET_OUT", default="runs/reproduce", show_default=True
+)
+@preset_option(envvar="SHIFTDET_PRESET")
+@click.option(
+    "--only",
+    metavar="NAME",
+    multiple=True,
+    help="A study, a paper (cagrad, csda) or a model. Repeatable.",
+)
+@click.argument("more", metavar="", nargs=-1)
+@click.option(
+    "--seeds", type=POSITIVE, metavar="N", envvar="SHIFTDET_SEEDS", default=3, show_default=True
+)
+@workers_option
+@set_option
+@click.option("--dry-run", is_flag=True, help="List the runs and the missing data sets.")
+def reproduce(only: tuple[str, ...], more: tuple[str, ...], **options: Any) -> None:
+    """Rebuild both papers' tables and figures. The same command again does what is missing."""
+    from shiftdet.experiments.terminal import show_plan
+
+    # `--only a b` and `--only a,b` are the same as `--only a --only b`.
+    names = " ".join((*only, *more)).replace(",", " ").split()
+    plan = shiftdet.reproduce(only=names, **options)
+    if options["dry_run"]:
+        show_plan(plan)
+    else:
+        _show_report(options["out"])
+
+
+@main.command()
 @click.argument("run")
 @click.argument("data")
 @json_option
@@ -153,15 +202,24 @@ def evaluate(run: str, data: str, as_json: bool) -> None:
 @click.argument("images")
 @click.option("--out", metavar="FILE.json", help="Where to write.  [default: standard output]")
 @click.option("--draw", metavar="DIR", help="Also save pictures with the boxes drawn.")
+@click.option("--coco", metavar="DIR", help="Save a COCO data set, to correct in a labelling tool.")
 @click.option(
     "--min-score",
     type=click.FloatRange(0, 1),
     metavar="X",
-    help="Drop less confident detections.  [default: list all, draw the confident]",
+    help="Drop less confident detections.  [default: list all, keep the confident elsewhere]",
 )
 def predict(out: str | None, **options: Any) -> None:
     """Detect objects in an image, a folder or a data set."""
-    shiftdet.predict(out=out or sys.stdout, **options)
+    shiftdet.predict(out=out or (None if options["coco"] else sys.stdout), **options)
+
+
+@main.command()
+@click.argument("run")
+@click.option("--out", metavar="FILE.onnx", required=True, help="Where to write.")
+def export(run: str, out: str) -> None:
+    """Write a model as ONNX, for images of any size."""
+    click.echo(f"Model: {shiftdet.export(run, out=out)}")
 
 
 @main.command()

@@ -20,7 +20,10 @@ from pycocotools.cocoeval import COCOeval
 
 import shiftdet
 from shiftdet.errors import ShiftdetError
+from shiftdet.experiments.labelling import inside
+from shiftdet.experiments.process import environment
 from shiftdet.experiments.runs import Run, read_data
+from shiftdet.experiments.store import tracking_uri
 from shiftdet.training import checkpoints
 from shiftdet.training.history import read_history
 from shiftdet.training.loop import fit
@@ -123,6 +126,48 @@ def test_predict_overwrites_only_its_own_output(trained, options, tmp_path):
     for min_score in (1, middle, 0):
         shiftdet.predict(trained.folder / "model.safetensors", photo, out=out, min_score=min_score)
         assert json.loads(out.read_text()) == [d for d in everything if d["score"] >= min_score]
+
+
+def test_mlflow_serves_the_logged_model(trained, options):
+    import mlflow
+    import pandas as pd
+
+    photos = sorted((options["val"] / "images").iterdir())[:2]
+    with environment({"MLFLOW_TRACKING_URI": tracking_uri()}):
+        model = mlflow.pyfunc.load_model(f"runs:/{mlflow_run(trained.folder).info.run_id}/model")
+    served = model.predict(pd.DataFrame({"image": [photo.read_bytes() for photo in photos]}))
+    wanted = [
+        [index, found["category"], found["score"], *found["bbox"]]
+        for index, photo in enumerate(photos)
+        for found in shiftdet.predict(trained.folder, photo)
+    ]
+    assert served.to_numpy().tolist() == wanted != []
+
+
+def test_predictions_become_a_coco_data_set(trained, options, tmp_path):
+    photos, folder = options["val"] / "images", tmp_path / "labelled"
+    everything = shiftdet.predict(trained.folder, photos)
+    least = sorted(found["score"] for found in everything)[-5]
+    kept = shiftdet.predict(trained.folder, photos, coco=folder, min_score=least)
+
+    coco = COCO(folder / "annotations.json")
+    assert [
+        (
+            coco.imgs[box["image_id"]]["file_name"],
+            coco.cats[box["category_id"]]["name"],
+            box["bbox"],
+        )
+        for box in coco.anns.values()
+    ] == [(found["file_name"], found["category"], found["bbox"]) for found in kept]
+    checked = shiftdet.check(folder).to_json()
+    assert (checked["images"], checked["boxes"]) == (7, 5)
+    with pytest.raises(ShiftdetError, match="not empty"):
+        shiftdet.predict(trained.folder, photos, coco=folder)
+
+
+@pytest.mark.parametrize("name", ["../../up.jpg", "/etc/up.jpg"])
+def test_a_file_name_cannot_lead_out_of_the_output_folder(name, tmp_path):
+    assert inside(tmp_path / "out", name).resolve().is_relative_to(tmp_path / "out")
 
 
 INFERENCE = """

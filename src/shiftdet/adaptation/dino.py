@@ -30,7 +30,9 @@ class DinoSettings(TermSettings):
     def __post_init__(self) -> None:
         require_shares(self, "dino", "target_start")
         is_vit = timm.models.is_model_in_modules(self.network.name, ["vision_transformer", "eva"])
-        require(is_vit, f"'dino.network.name' must be a vision transformer, not {self.network.name}.")
+        require(
+            is_vit, f"'dino.network.name' must be a vision transformer, not {self.network.name}."
+        )
 
     def build(self, detector: Detector) -> Term:
         return DinoAlignment(self, detector)
@@ -49,7 +51,9 @@ class FrozenPatches:
     def __call__(self, pixels: Tensor, grid: torch.Size) -> Tensor:
         """[B, H * W, D] tokens. The image is resized to have one patch in each cell of `grid`."""
         network = self.network.to(pixels.device)
-        size = [cells * side for cells, side in zip(grid, network.patch_embed.patch_size, strict=True)]
+        size = [
+            cells * side for cells, side in zip(grid, network.patch_embed.patch_size, strict=True)
+        ]
         images = F.interpolate(pixels.float(), size, mode="bilinear")
         tokens = network.forward_features((images - network.mean) / network.std)
         return tokens[:, network.num_prefix_tokens :]

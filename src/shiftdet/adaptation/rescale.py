@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import median
 from typing import ClassVar
 
 import torch
@@ -10,12 +11,16 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
 from shiftdet.adaptation.term import Term, TermSettings
-from shiftdet.data.batches import MIN_BOX_SIDE, MIN_SIDE, Batch
+from shiftdet.data.batches import MIN_BOX_SIDE, MIN_SIDE, Batch, Truth
 from shiftdet.detectors import boxes
 from shiftdet.detectors.detector import Detector
 from shiftdet.settings import require, require_shares
 
 MIN_DETECTIONS = 8  # of a class, in each domain, for it to count
+# A shift hides the small objects first, which would raise a median. The large ones stay in sight.
+QUANTILE = 0.9
+MIN_SHIFT = math.log(1.2)  # less is within the estimate's error
+MIN_VISIBLE = 0.5  # of an object that a crop cuts; the rest of it is an ignore region
 SIDE_MULTIPLE = 16  # few shapes keep the kernel caches warm
 
 
@@ -41,17 +46,18 @@ class Rescale(Term):
         self.settings, self.factor = settings, 1.0
 
     def survey(self, detector: Detector, source: Sequence[Batch], target: Sequence[Batch]) -> None:
-        # Predictions in both domains, so that the objects which the detector misses cancel out.
+        # Predictions in both domains, so that the detector's own bias cancels out.
         (ours, our_labels), (theirs, their_labels) = (
             self._log_sides(detector, batches) for batches in (source, target)
         )
         by_class = [(ours[our_labels == k], theirs[their_labels == k]) for k in our_labels.unique()]
         shifts = [
-            float(b.median() - a.median())
+            float(b.quantile(QUANTILE) - a.quantile(QUANTILE))
             for a, b in by_class
             if min(len(a), len(b)) >= MIN_DETECTIONS
         ]
-        factor = math.exp(sum(shifts) / max(len(shifts), 1))
+        shift = median(shifts or [0])
+        factor = math.exp(shift) if abs(shift) >= MIN_SHIFT else 1.0
         self.factor = min(max(factor, 1 / self.settings.limit), self.settings.limit)
 
     def _log_sides(self, detector: Detector, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
@@ -61,6 +67,8 @@ class Rescale(Term):
         return areas.log() / 2, torch.cat([image.labels for image in found])
 
     def augment(self, source: Batch, target: Batch | None) -> tuple[Batch, Batch | None]:
+        if self.factor > 1:  # cropped, so that a step costs no more than before
+            return cropped(resized(source, self.factor), source.pixels.shape[2:]), target
         return resized(source, self.factor), target
 
     def figures(self) -> dict[str, float]:
@@ -76,11 +84,38 @@ class Rescale(Term):
 def resized(batch: Batch, factor: float) -> Batch:
     """The batch at about `factor` times its size. Boxes that lose their width drop out."""
     old = batch.pixels.shape[2:]
-    new = [max(side + round(side * (factor - 1) / SIDE_MULTIPLE) * SIDE_MULTIPLE, MIN_SIDE) for side in old]
-    scale = torch.stack([batch.sizes.new_full((), new[axis] / old[axis]) for axis in (1, 0)])
+    new = [
+        max(side + round(side * (factor - 1) / SIDE_MULTIPLE) * SIDE_MULTIPLE, MIN_SIDE)
+        for side in old
+    ]
+    scale = _xy(batch, new[1] / old[1], new[0] / old[0])
     pixels, truth = transforms.resize(batch.pixels, new, antialias=True), batch.truth
     if truth is not None:
         moved = truth.boxes * scale.repeat(2)
         wide = (boxes.sides(moved) >= MIN_BOX_SIDE).all(dim=-1)
         truth = replace(truth, boxes=moved, is_object=truth.is_object & wide)
     return Batch(pixels, batch.sizes * scale, truth)
+
+
+def cropped(batch: Batch, shape: Sequence[int]) -> Batch:
+    """A random window of (height, width) `shape`, the same in each image."""
+    assert batch.truth is not None
+    spare = zip(batch.pixels.shape[2:], shape, strict=True)
+    top, left = (round((whole - part) * torch.rand(()).item()) for whole, part in spare)
+    pixels = batch.pixels[..., top : top + shape[0], left : left + shape[1]]
+    corner = _xy(batch, left, top)
+    sizes = (batch.sizes - corner).clamp(min=1).minimum(_xy(batch, shape[1], shape[0]))
+    truth = batch.truth
+    inside = boxes.clip(truth.boxes - corner.repeat(2), sizes)
+    remains = (boxes.sides(inside) >= MIN_BOX_SIDE).all(dim=-1)
+    visible = (
+        truth.is_object & remains & (boxes.areas(inside) >= MIN_VISIBLE * boxes.areas(truth.boxes))
+    )
+    ignored = (truth.is_ignored | truth.is_object) & remains & ~visible
+    kept = torch.where(remains[..., None], inside, truth.boxes)  # unused rows still need an area
+    return Batch(pixels.clone(), sizes, Truth(kept, truth.labels, visible, ignored))
+
+
+def _xy(batch: Batch, x: float, y: float) -> Tensor:
+    """Built on the batch's device, because a copy from the host would wait for it."""
+    return torch.stack([batch.sizes.new_full((), x), batch.sizes.new_full((), y)])

@@ -54,7 +54,9 @@ def match_colours(source: Batch, target: Batch, cells: int) -> Tensor:
     on_image = FeatureMap(source.pixels, 1).on_image(source.sizes).view_as(source.pixels[:, :1])
     gain, offset = (rows.mT @ grid @ columns for grid in (gain, new_mean - gain * mean))
     matched = offset.addcmul_(gain, source.pixels).round_().clamp_(0, 255).byte()
-    return torch.where(on_image, matched.contiguous(memory_format=torch.channels_last), source.pixels)
+    return torch.where(
+        on_image, matched.contiguous(memory_format=torch.channels_last), source.pixels
+    )
 
 
 def _moments(batch: Batch, cells: int) -> tuple[Tensor, Tensor]:
@@ -73,6 +75,8 @@ def _cell_weights(batch: Batch, cells: int) -> list[Tensor]:
     weights, device = [], batch.sizes.device
     for length, extent in zip(batch.pixels.shape[2:], batch.sizes.flip(1).T, strict=True):
         place = (torch.arange(length, device=device) + 0.5) / extent[:, None, None, None]
-        apart = (place * cells - 0.5).clamp(0, cells - 1) - torch.arange(cells, device=device)[:, None]
+        apart = (place * cells - 0.5).clamp(0, cells - 1) - torch.arange(cells, device=device)[
+            :, None
+        ]
         weights.append((1 - apart.abs()).clamp(min=0) * (place < 1))
     return weights

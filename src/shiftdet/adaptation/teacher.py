@@ -81,7 +81,9 @@ def distil_fcos(student: FcosOutputs, teacher: FcosOutputs) -> dict[str, Tensor]
     wrong = F.binary_cross_entropy_with_logits(student.logits, wanted, reduction="none")
     focal = (wrong * (student.logits.sigmoid() - wanted).square()).sum(dim=-1) * teacher.valid
     centerness = teacher.centerness.sigmoid()
-    off_centre = F.binary_cross_entropy_with_logits(student.centerness, centerness, reduction="none")
+    off_centre = F.binary_cross_entropy_with_logits(
+        student.centerness, centerness, reduction="none"
+    )
     overlap = iou_loss(student.distances, teacher.distances)
     count = foreground.sum() + len(foreground)
     return {

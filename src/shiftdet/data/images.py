@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -24,7 +24,7 @@ SUFFIXES = frozenset(
 
 
 class UnreadableImage(ShiftdetError):
-    def __init__(self, path: Path, cause: str) -> None:
+    def __init__(self, path: Path | BinaryIO, cause: str) -> None:
         super().__init__(path, cause)
         self.path, self.cause = path, cause
 
@@ -40,7 +40,7 @@ class ImageFacts(NamedTuple):
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
+def open_image(path: Path | BinaryIO) -> Iterator[Image.Image]:
     """Open an image within the size limit. Failures inside the block name the file."""
     try:
         with Image.open(path, formats=FORMATS) as image:
@@ -69,11 +69,11 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def read_image(path: Path | str) -> "Tensor":
+def read_image(path: Path | BinaryIO) -> "Tensor":
     """The image as uint8 RGB [3, H, W], turned as its EXIF tag says. Memory is channels-last."""
     import torch  # Checking data needs no torch, and starts seconds sooner without it.
 
-    with open_image(Path(path)) as image:
+    with open_image(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
         return torch.from_numpy(np.array(to_rgb(image))).permute(2, 0, 1)
 

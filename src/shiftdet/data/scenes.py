@@ -3,7 +3,7 @@
 import colorsys
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +34,15 @@ class Scenes:
     target_val: Path
 
 
+def scenes_in(folder: Path) -> Scenes:
+    return Scenes(*(folder / split.name for split in fields(Scenes)))
+
+
 def write_scenes(folder: str | Path, *, train: int = 160, val: int = 48, seed: int = 0) -> Scenes:
     """Write `train` and `val` images for each domain, unless the folder already holds them."""
     folder = Path(folder)
     splits = {"source": train, "source_val": val, "target": train, "target_val": val}
-    scenes = Scenes(**{name: folder / name for name in splits})
+    scenes = scenes_in(folder)
     marker = folder / "scenes.json"
     contents = json.dumps({"format_version": FORMAT_VERSION, "seed": seed, **splits})
     if marker.exists():

@@ -91,7 +91,11 @@ def sample(
             shares += [share - right_share, right_share]
         starts = starts + (height + 3) * pitch
     bags, bag_weights = (torch.cat(parts, dim=2).mT.flatten(0, 2) for parts in (rows, shares))
-    sums = F.embedding_bag(bags, table.flatten(0, 2), mode="sum", per_sample_weights=bag_weights)
+    table = table.flatten(0, 2)
+    if torch.compiler.is_exporting():  # in ONNX, `embedding_bag` becomes a loop over the bags
+        sums = (bag_weights[:, None] @ table[bags.long()])[:, 0]
+    else:
+        sums = F.embedding_bag(bags, table, mode="sum", per_sample_weights=bag_weights)
     return sums.unflatten(0, (images, heads, -1)).transpose(1, 2)
 
 

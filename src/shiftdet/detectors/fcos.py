@@ -12,7 +12,13 @@ from torchvision.ops import sigmoid_focal_loss
 from shiftdet.data.batches import Truth
 from shiftdet.detectors import boxes
 from shiftdet.detectors.backbone import BackboneSettings
-from shiftdet.detectors.detector import CLASS_PRIOR, Detector, DetectorSettings, conv_tower, initialise
+from shiftdet.detectors.detector import (
+    CLASS_PRIOR,
+    Detector,
+    DetectorSettings,
+    conv_tower,
+    initialise,
+)
 from shiftdet.detectors.pyramid import Pyramid
 from shiftdet.detectors.structures import (
     Detections,
@@ -174,7 +180,7 @@ class Fcos(Detector[FcosOutputs]):
         best, start = [], 0
         for level in outputs.features.levels:
             length = level.values.shape[2] * level.values.shape[3] * self.classes
-            count = min(self.settings.candidates, length)
+            count = torch.sym_min(self.settings.candidates, length)
             best.append(start + scores[:, start : start + length].topk(count).indices)
             start += length
         chosen = torch.cat(best, dim=1)

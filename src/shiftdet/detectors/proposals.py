@@ -90,7 +90,7 @@ class ProposalNetwork(nn.Module):
 @torch.no_grad()
 def propose(scored: AnchorScores, sizes: Tensor, counts: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """The best boxes after suppression, padded to [B, R, 4], and which rows are filled."""
-    before, after = (min(count, scored.logits.shape[1]) for count in counts)
+    before, after = (torch.sym_min(count, scored.logits.shape[1]) for count in counts)
     top = scored.logits.masked_fill(~scored.valid, -torch.inf).topk(before)
     found = boxes.decode(take(scored.deltas, top.indices), take(scored.anchors, top.indices))
     found = boxes.clip(found, sizes)
@@ -102,6 +102,9 @@ def propose(scored: AnchorScores, sizes: Tensor, counts: tuple[int, int]) -> tup
 
 def _survivors(found: Tensor, scores: Tensor, count: int) -> Tensor:
     """The first `count` indices that suppression keeps of boxes sorted by score, padded with -1."""
+    if torch.compiler.is_exporting():  # a graph cannot branch on how many there are
+        padded = torch.cat([nms(found, scores, NMS_IOU), scores.new_full((count,), -1).long()])
+        return padded[torch.arange(count)]
     # A box's fate depends on better boxes alone, so a prefix that yields enough is exact.
     # On a CPU that saves most of the quadratic work; on a GPU one call is cheapest.
     prefix = 2 * count if found.is_cpu else len(found)

@@ -36,6 +36,12 @@ class Scores:
     per_class: dict[str, float]  # COCO AP50
     per_class_voc07: dict[str, float]
     per_class_allpoint: dict[str, float]
+    ap50_small: float | None = None
+    ap50_medium: float | None = None
+    ap50_large: float | None = None
+    ar50_small: float | None = None
+    ar50_medium: float | None = None
+    ar50_large: float | None = None
 
     def summary(self) -> dict[str, float]:
         """The single figures that are defined."""
@@ -97,6 +103,12 @@ def score_objects(
         per_class=coco,
         per_class_voc07=voc07,
         per_class_allpoint=allpoint,
+        ap50_small=_mean(ap[1, 0]),
+        ap50_medium=_mean(ap[2, 0]),
+        ap50_large=_mean(ap[3, 0]),
+        ar50_small=_mean(ar[1, 0]),
+        ar50_medium=_mean(ar[2, 0]),
+        ar50_large=_mean(ar[3, 0]),
     )
 
 

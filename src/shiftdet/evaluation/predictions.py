@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+CONFIDENT = 0.4  # the score from which a detection is drawn or taken as a label
+
 
 @dataclass(frozen=True, eq=False)
 class Prediction:

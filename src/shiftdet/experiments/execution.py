@@ -48,7 +48,16 @@ def fit_here(
     if not (run.folder / MANIFEST).exists():
         raise ShiftdetError(f"A worker cannot see {run.folder}. Put --out on shared storage.")
     torch.set_num_threads(max(1, int(share["CPU"])))
-    fit(run.recipe, run.domains, run.folder, Workers.current(device), callback=callback)
+    workers = Workers.current(device)
+    fit(
+        run.recipe,
+        run.domains,
+        run.folder,
+        workers,
+        start=run.start,
+        until=run.until,
+        callback=callback,
+    )
 
 
 def fit_on_workers(run: "Run", workers: int, share: Mapping[str, float]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, TypedDict
@@ -14,8 +14,9 @@ from shiftdet.data.images import read_image
 from shiftdet.data.reading import read_dataset
 from shiftdet.errors import ShiftdetError
 from shiftdet.evaluation.metrics import Scores, score
-from shiftdet.evaluation.predictions import Prediction
+from shiftdet.evaluation.predictions import CONFIDENT, Prediction
 from shiftdet.experiments.folders import FORMAT_VERSION
+from shiftdet.experiments.labelling import inside, require_new_folder, write_coco
 from shiftdet.experiments.terminal import say
 from shiftdet.training.predictor import Predictor
 from shiftdet.training.weights import load_predictor
@@ -49,13 +50,14 @@ def predict(
     *,
     out: str | Path | IO[str] | None = None,
     draw: str | Path | None = None,
+    coco: str | Path | None = None,
     min_score: float | None = None,
 ) -> list[Detection] | None:
     """Detect objects in an image, a folder or a data set.
 
     With `out`, the detections stream there as a JSON list; without, they are returned. `draw` is
-    a folder for pictures. Unless `min_score` is given, the list has every detection, as scoring
-    needs, and the pictures have the confident ones.
+    a folder for pictures, and `coco` one for a data set. Unless `min_score` is given, the list has
+    every detection, as scoring needs, and those two have the confident ones.
     """
     if isinstance(out, str | Path):
         _refuse_overwrite(Path(out))
@@ -63,8 +65,14 @@ def predict(
         raise ShiftdetError(
             f"{draw} holds the images themselves. Choose another folder for --draw."
         )
-    predictor = load_predictor(run)
-    detections = _detect(predictor, read_dataset(images, labels=False), draw, min_score)
+    if coco is not None:
+        require_new_folder(Path(coco))
+    predictor, dataset = load_predictor(run), read_dataset(images, labels=False)
+    detections: Iterable[Detection] = _detect(predictor, dataset, draw, min_score)
+    if coco is not None:
+        detections, least = list(detections), CONFIDENT if min_score is None else min_score
+        confident = (found for found in detections if found["score"] >= least)
+        write_coco(Path(coco), dataset, predictor.classes, confident)
     if out is None:
         return list(detections)
     if isinstance(out, str | Path):
@@ -83,14 +91,15 @@ def _detect(
         name = dataset.file_name(index)
         if draw is not None:
             _draw(dataset, index, found, predictor.classes, Path(draw), min_score)
-        kept = found.above(min_score or 0)
-        for (left, top, right, bottom), confidence, label in zip(
-            kept.boxes.tolist(), kept.scores.tolist(), kept.labels.tolist(), strict=True
-        ):
-            box = [left, top, right - left, bottom - top]
-            yield Detection(
-                file_name=name, category=predictor.classes[label], score=confidence, bbox=box
-            )
+        yield from as_detections(found.above(min_score or 0), name, predictor.classes)
+
+
+def as_detections(found: Prediction, name: str, classes: Sequence[str]) -> Iterator[Detection]:
+    for (left, top, right, bottom), confidence, label in zip(
+        found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True
+    ):
+        box = [left, top, right - left, bottom - top]
+        yield Detection(file_name=name, category=classes[label], score=confidence, bbox=box)
 
 
 def _draw(
@@ -101,13 +110,12 @@ def _draw(
     folder: Path,
     min_score: float | None,
 ) -> None:
-    from shiftdet.report.drawing import MIN_SHOWN_SCORE, draw_boxes  # loads matplotlib
+    from shiftdet.report.drawing import draw_boxes  # loads matplotlib
 
-    shown = found.above(MIN_SHOWN_SCORE if min_score is None else min_score)
+    shown = found.above(CONFIDENT if min_score is None else min_score)
     image = read_image(dataset.path(index))
     # The added suffix keeps a drawing from taking the place of any of the user's images.
-    path = folder / (dataset.file_name(index) + DRAWING_SUFFIX)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = inside(folder, dataset.file_name(index) + DRAWING_SUFFIX)
     draw_boxes(image, shown.boxes, shown.labels, classes, shown.scores).save(path, quality=90)
 
 

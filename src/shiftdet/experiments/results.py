@@ -79,10 +79,10 @@ def facts(run: Run) -> dict[str, str]:
     }
 
 
-def samples(run: Run) -> list[Sample]:
+def samples(run: Run, count: int = PICTURES) -> list[Sample]:
     """Detections on evenly spaced images of the validation data, else the target or the source."""
     *_, dataset = run.datasets.values()
     dataset = dataset.with_classes(run.domains.source.classes)  # a bare folder has none
-    indices = np.linspace(0, len(dataset) - 1, min(PICTURES, len(dataset)), dtype=int).tolist()
+    indices = np.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=int).tolist()
     predictions = load_predictor(run.folder).predict(dataset, indices)
     return [Sample(dataset, *pair) for pair in zip(indices, predictions, strict=True)]

@@ -25,6 +25,8 @@ class Run:
     recipe: Recipe
     domains: Domains
     folder: Path  # absolute: workers do not start in the user's directory
+    start: Path | None = None  # a checkpoint of another run to branch from
+    until: int | None = None  # the step after which to pause
 
     def __getstate__(self) -> dict[str, Any]:
         for settings in (self.recipe.detector, *self.recipe.terms.values()):
@@ -41,6 +43,10 @@ class Run:
         """What decides the result. The number of workers and the data's location do not."""
         fingerprints = {role: dataset.fingerprint for role, dataset in self.datasets.items()}
         return flatten({**self.recipe.to_dict(), "fingerprint": fingerprints})
+
+    @property
+    def last_step(self) -> int:
+        return self.until or self.recipe.total_steps
 
     @property
     def trained(self) -> bool:

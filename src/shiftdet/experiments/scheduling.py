@@ -1,35 +1,32 @@
-"""Running a sweep's trials on Ray Tune."""
+"""Running many runs on Ray Tune, as many at a time as the cluster can grow to hold."""
 
 import math
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
 import ray
 import torch
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler
+from ray.tune.schedulers import TrialScheduler
 
 from shiftdet.adaptation.catalogue import TERMS
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments.cluster import Capacity
 from shiftdet.experiments.execution import RESTARTS, fit_here, fit_on_workers, ray_storage
-from shiftdet.experiments.folders import MANIFEST
 from shiftdet.experiments.process import environment_defaults, keeping_handler
 from shiftdet.experiments.results import finish
 from shiftdet.experiments.runs import Run
-from shiftdet.experiments.terminal import points, progress, say, show_settings
-from shiftdet.experiments.tracking import Mirror, Tracker
-from shiftdet.experiments.trials import OBJECTIVE, Sweep, Trial, evaluations
+from shiftdet.experiments.terminal import progress, say
+from shiftdet.experiments.tracking import Mirror
 from shiftdet.training.history import HistoryTail
 from shiftdet.training.recipe import Recipe
 
-MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # the run folders and MLflow hold all there is
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a failed trial reports its error and no score
@@ -37,31 +34,49 @@ TUNE_ENVIRONMENT = {
 }
 
 
-def run_trials(
-    sweep: Sweep, recipe: Recipe, workers: int, capacity: Capacity, tracker: Tracker
+@dataclass(frozen=True)
+class Queue:
+    """Runs that are still to do, and whom to tell about them."""
+
+    runs: Iterable[Run]  # each is drawn only when there is room for it
+    left: int
+    # Those that are done, too. This decides each run's cores, and so its rounding: a resumed
+    # queue must give the same weights as an undisturbed one.
+    planned: int
+    mirror: Callable[[Run], Mirror]  # called as a run starts
+    ended: Callable[[Run, str | None], None]  # with the error, if there was one
+    objective: str = ""  # the history's key that a `scheduler` stops runs by
+
+
+def run_queue(
+    queue: Queue,
+    folder: Path,
+    workers: int,
+    capacity: Capacity,
+    scheduler: TrialScheduler | None = None,
 ) -> None:
-    """Run the pending trials, as many at a time as the cluster can grow to hold."""
-    left = sweep.size - len(sweep.ended())
-    concurrency = max(1, min(left, capacity.slots // workers))
-    share = capacity.share(concurrency * workers)
-    say(f"{left} of {sweep.size} trials to run, {concurrency} at a time.")
+    """Train each run on `workers` workers. One that fails does not stop the others."""
+    slots = max(1, min(queue.planned, capacity.slots // workers))
+    share, concurrency = capacity.share(slots * workers), min(slots, queue.left)
+    say(f"{queue.left} of {queue.planned} runs to do, {concurrency} at a time.")
     # A trial of several workers only drives them. If it held a core, they might never start.
     reservation = dict(share) if workers == 1 else {"memory": 1e6}
+    objective = queue.objective  # the queue itself cannot be pickled
     with (
-        ray_storage(sweep.folder) as storage,
+        ray_storage(folder) as storage,
         environment_defaults(TUNE_ENVIRONMENT),
         keeping_handler(signal.SIGINT),
         ExitStack() as claims,
     ):
-        dispatcher = _Dispatcher(sweep, workers, tracker, claims)
+        dispatcher = _Dispatcher(queue, claims)
         tuner = tune.Tuner(
             tune.with_resources(
-                lambda config: _run_trial(ray.get(config["run"]), workers, share),
+                lambda config: _run_trial(ray.get(config["run"]), workers, share, objective),
                 tune.PlacementGroupFactory([reservation]),
             ),
             tune_config=tune.TuneConfig(
                 search_alg=dispatcher,
-                scheduler=_asha(sweep, recipe) if sweep.space.early_stopping else None,
+                scheduler=scheduler,
                 num_samples=-1,
                 max_concurrent_trials=concurrency,
                 # Ending a driver's process is what frees its workers when it is stopped early.
@@ -75,28 +90,26 @@ def run_trials(
                 verbose=0,
             ),
         )
-        with progress(sweep.size, dispatcher.poll):
+        with progress(queue.left, dispatcher.poll):
             tuner.fit()
-    if len(sweep.ended()) < sweep.size:  # Tune answers Ctrl-C by stopping its trials and returning
+    # Tune answers Ctrl-C by stopping its trials and returning.
+    if dispatcher.running or next(dispatcher.pending, None):
         raise KeyboardInterrupt
 
 
-def mirror_ended(sweep: Sweep, workers: int, tracker: Tracker) -> None:
-    """Let MLflow catch up on trials that ended just before a kill, or during an outage."""
-    for trial, result in sweep.ended():
-        if (trial.folder / MANIFEST).exists():
-            status = MLFLOW_STATUS[result.status]
-            tracker.mirrors.append(Mirror(trial.folder, workers, tracker.root, status))
+def as_report(recipe: Recipe, step: int, score: float) -> dict[str, float]:
+    """A scheduler's clock counts evaluations, so runs compare at equal shares of a run."""
+    return {"evaluation": step * recipe.evaluations // recipe.total_steps, "score": score}
 
 
-def _run_trial(run: Run, workers: int, share: Mapping[str, float]) -> None:
+def _run_trial(run: Run, workers: int, share: Mapping[str, float], objective: str) -> None:
     """One worker trains in Tune's own reused process, which spares it Ray Train's start-up."""
 
     def report(rows: list[dict[str, Any]]) -> None:
         for row in rows:
             # The last score is left out: there is nothing to gain by stopping a trial then.
-            if OBJECTIVE in row and row["step"] < run.recipe.total_steps:
-                tune.report(_as_report(run.recipe, row["step"], row[OBJECTIVE]))
+            if objective in row and row["step"] < run.recipe.total_steps:
+                tune.report(as_report(run.recipe, row["step"], row[objective]))
 
     try:
         if workers == 1 and not run.trained:
@@ -108,7 +121,9 @@ def _run_trial(run: Run, workers: int, share: Mapping[str, float]) -> None:
             training.result()
         # The report reopens the weights file, which may name a term from the user's script.
         TERMS.update({name: type(settings) for name, settings in run.recipe.terms.items()})
-        finish(run)
+        if run.trained:
+            finish(run)
+        tune.report({"step": run.last_step})  # Tune prints a line about a trial with no report
     except Exception as error:  # not raised, or Tune would retry it as it does a lost process
         tune.report({"error": str(error) if isinstance(error, ShiftdetError) else repr(error)})
 
@@ -128,30 +143,9 @@ def _in_background(run: Run, workers: int, share: Mapping[str, float]) -> Future
     return training
 
 
-def _as_report(recipe: Recipe, step: int, score: float) -> dict[str, float]:
-    """ASHA's clock counts evaluations, so trials compare at the same share of their schedules."""
-    return {"evaluation": step * recipe.evaluations // recipe.total_steps, "score": score}
-
-
-def _asha(sweep: Sweep, recipe: Recipe) -> ASHAScheduler:
-    """Stops the worse half of the trials at evaluations 1, 2, 4 and so on."""
-    scheduler: Any = ASHAScheduler(  # replayed below with stand-ins for the trials
-        "evaluation", "score", "max", max_t=recipe.evaluations, reduction_factor=2
-    )
-    for trial, _ in sweep.ended():  # on a resume, new trials must beat the earlier ones too
-        earlier = SimpleNamespace(trial_id=trial.name)
-        scheduler.on_trial_add(None, earlier)
-        for step, score in evaluations(trial.folder):
-            scheduler.on_trial_result(
-                None, earlier, _as_report(sweep.prepare(trial).recipe, step, score)
-            )
-    return scheduler
-
-
 @dataclass
 class _Running:
-    trial: Trial
-    steps: int
+    run: Run
     reference: ray.ObjectRef  # keeps the pickled run in Ray's object store
     claim: ExitStack
     mirror: Mirror
@@ -160,29 +154,24 @@ class _Running:
 
 
 class _Dispatcher(tune.search.Searcher):
-    """Feeds Tune from the sweep's record. Tune's own snapshots lag, and would repeat trials."""
+    """Feeds Tune from the queue. Tune's own snapshots lag, and would repeat finished runs."""
 
-    def __init__(self, sweep: Sweep, workers: int, tracker: Tracker, claims: ExitStack) -> None:
+    def __init__(self, queue: Queue, claims: ExitStack) -> None:
         super().__init__(metric="score", mode="max")
-        self.sweep, self.workers, self.tracker, self.claims = sweep, workers, tracker, claims
-        self.pending = sweep.pending()
+        self.queue, self.claims, self.pending = queue, claims, iter(queue.runs)
         self.running: dict[str, _Running] = {}
+        self.ended = 0
 
     def suggest(self, trial_id: str) -> Any:
-        for trial in self.pending:
+        for run in self.pending:
             claim = self.claims.enter_context(ExitStack())
             try:
-                run = self.sweep.prepare(trial)
                 claim.enter_context(run.claimed())
-            except ShiftdetError as error:  # drawn values may be wrong only in combination
-                self._end(trial, str(error))
+            except ShiftdetError as error:
+                self._end(run, str(error))
                 continue
-            mirror = Mirror(run.folder, self.workers, self.tracker.root)
-            self.tracker.mirrors.append(mirror)
             reference, tail = ray.put(run), HistoryTail(run.folder)
-            self.running[trial_id] = _Running(
-                trial, run.recipe.total_steps, reference, claim, mirror, tail
-            )
+            self.running[trial_id] = _Running(run, reference, claim, self.queue.mirror(run), tail)
             return {"run": reference}
         return self.FINISHED
 
@@ -191,25 +180,27 @@ class _Dispatcher(tune.search.Searcher):
     ) -> None:
         running = self.running.pop(trial_id)
         lost = f"Its process died {RESTARTS + 1} times. It may have run out of memory."
-        running.mirror.status = self._end(
-            running.trial, lost if error else (result or {}).get("error")
-        )
+        message = lost if error else (result or {}).get("error")
+        unfinished = "FAILED" if message else "KILLED"
+        running.mirror.status = "FINISHED" if running.run.finished else unfinished
+        self._end(running.run, None if running.run.finished else message)
         running.claim.close()
 
-    def _end(self, trial: Trial, error: str | None) -> str:
-        result = self.sweep.end(trial, error)
-        outcome = result.error or f"AP50 {points(result.score)}"
-        say(f"{trial.name}  {show_settings(trial.settings)}  {result.status}: {outcome}")
-        return MLFLOW_STATUS[result.status]
+    def _end(self, run: Run, error: str | None) -> None:
+        self.ended += 1
+        self.queue.ended(run, error)
 
     def poll(self) -> tuple[float, str]:
-        running, ended = list(self.running.values()), len(self.sweep.ended())
+        running = list(self.running.values())
         for trial in running:
             trial.step = max([trial.step, *(row["step"] for row in trial.tail.read())])
-        done = ended + math.fsum(trial.step / trial.steps for trial in running)
-        return done, f"{ended} of {self.sweep.size} trials ended, {len(running)} running"
+        begun = math.fsum(trial.step / trial.run.last_step for trial in running)
+        return (
+            self.ended + begun,
+            f"{self.ended} of {self.queue.left} ended, {len(running)} running",
+        )
 
-    # Tune pickles and saves its searcher, but the sweep's record is all the state there is.
+    # Tune pickles and saves its searcher, but the run folders are all the state there is.
     def __getstate__(self) -> dict[str, Any]:
         return {}
 

@@ -1,6 +1,7 @@
 """What the user sees. Progress and notes go to standard error, results to standard output."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,6 +16,7 @@ from shiftdet.report.trials import show_value
 
 if TYPE_CHECKING:
     from shiftdet.evaluation.metrics import Scores
+    from shiftdet.experiments.reproduction import Reproduction
     from shiftdet.experiments.tuning import SweepResult
 
 # Markup is off because class and file names may hold brackets and colons.
@@ -109,6 +111,14 @@ def show_sweep(sweep: "SweepResult") -> None:
     best = show_settings(sweep.best_settings)
     results.print(f"Best, chosen with the validation labels: {best}", soft_wrap=True)
     results.print(f"Recipe: {sweep.best_recipe}", soft_wrap=True)
+
+
+def show_plan(plan: "Reproduction") -> None:
+    show_table(["Run", "State"], plan.runs.items())
+    counts = Counter(plan.runs.values())
+    summary = ", ".join(f"{count} {state}" for state, count in counts.items())
+    for line in (f"{len(plan.runs)} runs: {summary}.", *plan.missing):
+        results.print(line, soft_wrap=True)
 
 
 def show_settings(settings: Mapping[str, object]) -> str:

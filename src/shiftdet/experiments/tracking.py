@@ -26,17 +26,33 @@ if TYPE_CHECKING:
 SECONDS_BETWEEN_SYNCS = 3
 METRICS_PER_REQUEST = 1000  # the most that MLflow stores in one transaction
 PACKAGES = ("shiftdet", "torch", "torchvision", "timm", "ray", "mlflow")
-ARTIFACTS = ("*.yaml", "*.safetensors", "*.html", "*.csv", METRICS, "figures/*.png")
+ARTIFACTS = (
+    "*.yaml",
+    "*.safetensors",
+    "*.html",
+    "*.csv",
+    "*.md",
+    "*.tex",
+    METRICS,
+    "figures/*.png",
+)
 
 
 class Mirror:
     """The MLflow run of one folder. Setting `status` to anything but RUNNING ends it."""
 
     def __init__(
-        self, folder: Path, workers: int, parent: "Mirror | None" = None, status: str = "RUNNING"
+        self,
+        folder: Path,
+        workers: int,
+        parent: "Mirror | None" = None,
+        status: str = "RUNNING",
+        study: str = "",
     ) -> None:
+        """A folder has one MLflow run in each `study` that it is part of."""
         self.folder, self.workers, self.parent, self.status = folder, workers, parent, status
         self.manifest = read_manifest(folder)
+        self.id, self.study = self.manifest.id + study, study
         self.run_id = ""
         self.ended = False
         self._connected = False
@@ -49,7 +65,7 @@ class Mirror:
         # After a failure, only the store knows what arrived, so the next sync asks it again.
         self._connected = False
         self._send_history(client)
-        if status == "FINISHED":
+        if status != "RUNNING" and (self.folder / METRICS).exists():
             self._send_results(client)
         if status != "RUNNING":
             client.set_terminated(self.run_id, status)
@@ -60,7 +76,7 @@ class Mirror:
         """Find or create the run, learn what it holds already, and return its status."""
         from mlflow.entities import Param
 
-        found = client.search_runs([experiment], f"tags.`shiftdet.id` = '{self.manifest.id}'")
+        found = client.search_runs([experiment], f"tags.`shiftdet.id` = '{self.id}'")
         run = found[0] if found else client.create_run(experiment, tags=self._tags())
         self.run_id = run.info.run_id
         self._latest = run.data.metrics
@@ -75,11 +91,12 @@ class Mirror:
     def _tags(self) -> dict[str, str]:
         tags = {f"version.{package}": version(package) for package in PACKAGES} | {
             "version.python": platform.python_version(),
-            "shiftdet.id": self.manifest.id,
+            "shiftdet.id": self.id,
             "shiftdet.command": self.manifest.kind,
             "shiftdet.folder": str(self.folder),
             "mlflow.runName": self.folder.name,
         }
+        tags |= {"shiftdet.study": self.study} if self.study else {}
         return tags | ({"mlflow.parentRunId": self.parent.run_id} if self.parent else {})
 
     def _send_history(self, client: "MlflowClient") -> None:
@@ -108,11 +125,16 @@ class Mirror:
             if isinstance(score, float) and self._latest.get(key) != score
         ]
         self._send(client, new)
-        for role, data in content["data"].items():
+        for role, data in content.get("data", {}).items():
             client.set_tag(self.run_id, f"data.{role}", data["location"])
         for pattern in ARTIFACTS:
             for path in self.folder.glob(pattern):
                 client.log_artifact(self.run_id, str(path), pattern.rpartition("/")[0] or None)
+        # Not for each trial, because the model is a second copy of the weights.
+        if self.parent is None and any(self.folder.glob("*.safetensors")):
+            from shiftdet.experiments.serving import log_model
+
+            log_model(client, self.run_id, self.folder)
 
     def _send(self, client: "MlflowClient", points: list[tuple[str, float, int]]) -> None:
         from mlflow.entities import Metric
@@ -142,6 +164,10 @@ class Tracker:
         self.failing = False
         self._uri = tracking_uri()
         self._store: tuple[MlflowClient, str] | None = None
+
+    def follow(self, mirror: Mirror) -> Mirror:
+        self.mirrors.append(mirror)
+        return mirror
 
     def sync(self) -> None:
         try:

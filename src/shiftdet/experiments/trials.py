@@ -13,8 +13,6 @@ from shiftdet.experiments.search_space import Point, SearchSpace
 from shiftdet.report.trials import TrialResult
 from shiftdet.training.history import read_history
 
-OBJECTIVE = "val/map50"
-
 
 @dataclass(frozen=True)
 class Trial:
@@ -39,7 +37,9 @@ class Sweep:
         folder: Path,
         first_seed: int,
         prepare: Callable[[Trial], Run],
+        objective: str,
     ) -> None:
+        self.objective = objective  # a key of the history
         self.space, self.folder, self.prepare = space, folder, prepare
         self.seeds = range(first_seed, first_seed + space.seeds)
         self.size = space.size * space.seeds
@@ -85,14 +85,14 @@ class Sweep:
         status: Literal["finished", "stopped", "failed"] = "failed" if error else "stopped"
         if (trial.folder / METRICS).exists():
             status, error = "finished", None
-        scored = evaluations(trial.folder)
+        scored = self.evaluations(trial)
         step, score = scored[-1] if scored and not error else (0, None)
         result = TrialResult(trial.name, trial.settings, trial.seed, status, score, step, error)
         self._record.ended[trial.name] = result
         write_json(self._path, self._record)
         return result
 
-
-def evaluations(folder: Path) -> list[tuple[int, float]]:
-    """The step and the objective of each evaluation so far."""
-    return [(row["step"], row[OBJECTIVE]) for row in read_history(folder) if OBJECTIVE in row]
+    def evaluations(self, trial: Trial) -> list[tuple[int, float]]:
+        """The step and the objective of each evaluation so far."""
+        rows = read_history(trial.folder)
+        return [(row["step"], row[self.objective]) for row in rows if self.objective in row]

@@ -12,8 +12,8 @@ from shiftdet.experiments import cluster
 from shiftdet.experiments.folders import FORMAT_VERSION, METRICS, claim, write_json
 from shiftdet.experiments.results import data_as_json, facts, introduce
 from shiftdet.experiments.runs import Run, read_data
-from shiftdet.experiments.scheduling import mirror_ended, run_trials
 from shiftdet.experiments.search_space import Point, SearchSpace, load_space
+from shiftdet.experiments.sweeping import mirror_ended, run_trials
 from shiftdet.experiments.tracking import Mirror, tracking
 from shiftdet.experiments.trials import Sweep, Trial
 from shiftdet.report.sweep_page import write_sweep_report
@@ -75,7 +75,7 @@ def tune(
 
     with claim(base.folder, "tune", _identity(base, search)):
         introduce(base)
-        sweep = Sweep(search, base.folder, base.recipe.seed, plan.prepare)
+        sweep = Sweep(search, base.folder, base.recipe.seed, plan.prepare, "val/map50")
         pending = len(sweep.ended()) < sweep.size
         with (
             cluster.connected() if pending else nullcontext(),

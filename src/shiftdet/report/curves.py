@@ -76,6 +76,17 @@ def conflict_figure(history: History, *, projected: bool) -> Figure | None:
     if projected:
         products["After projection"] = series(history, "cagrad/dot_after")[1]
     figure, (*histograms, share) = panels(len(products) + 1)
+    draw_histograms(histograms, products)
+    windows = min(40, max(1, len(steps) // 10))
+    share.plot(*_window_means(steps, 100.0 * (before < 0), windows), "o-", color=COLOURS[1], ms=2.5)
+    title = f"In conflict: {np.mean(before < 0):.0%} overall"
+    share.set(title=title, ylabel="% of steps", ylim=(-3, 103))
+    label_steps(share)
+    return figure
+
+
+def draw_histograms(histograms: Sequence[Axes], products: Mapping[str, np.ndarray]) -> None:
+    """A panel for each named set of inner products, all on the same scales."""
     # The tails are long, so they are gathered in the end bins. Zero is an edge, so no bin mixes
     # conflict with agreement.
     reach = np.quantile(np.abs(np.concatenate([*products.values()])), 0.98) or 1.0
@@ -91,12 +102,6 @@ def conflict_figure(history: History, *, projected: bool) -> Figure | None:
     tallest = max(panel.get_ylim()[1] for panel in histograms)
     for panel in histograms:
         panel.set_ylim(0, tallest)
-    windows = min(40, max(1, len(steps) // 10))
-    share.plot(*_window_means(steps, 100.0 * (before < 0), windows), "o-", color=COLOURS[1], ms=2.5)
-    title = f"In conflict: {np.mean(before < 0):.0%} overall"
-    share.set(title=title, ylabel="% of steps", ylim=(-3, 103))
-    label_steps(share)
-    return figure
 
 
 def _names(history: History, prefix: str) -> list[str]:

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from shiftdet.data.dataset import ANY_CLASS, Dataset
 from shiftdet.data.images import read_image
-from shiftdet.evaluation.predictions import Prediction
+from shiftdet.evaluation.predictions import CONFIDENT, Prediction
 
 FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
 PICTURE_SIDE = 560
-MIN_SHOWN_SCORE = 0.4
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ def draw_sample(samples: Sequence[Sample]) -> list[Image.Image]:
         truth = dataset.objects(index)
         layers.append((truth.boxes, np.where(truth.crowd, ANY_CLASS, truth.labels), None))
     for sample in samples:
-        shown = sample.prediction.above(MIN_SHOWN_SCORE)
+        shown = sample.prediction.above(CONFIDENT)
         layers.append((shown.boxes, shown.labels, shown.scores))
     image = read_image(dataset.path(index))
     return [

@@ -37,6 +37,7 @@ def paper_style() -> Iterator[None]:
             "legend.frameon": False,
             "lines.linewidth": 1.4,
             "lines.markersize": 4,
+            "pdf.fonttype": 42,  # publishers refuse the default, Type 3
             # Names come from users: a $ in one is a dollar sign.
             "text.parse_math": False,
             "text.usetex": False,

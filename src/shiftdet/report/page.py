@@ -12,7 +12,8 @@ import jinja2
 from matplotlib.figure import Figure
 from PIL import Image
 
-from shiftdet.report.drawing import MIN_SHOWN_SCORE, Sample, class_colour, draw_sample
+from shiftdet.evaluation.predictions import CONFIDENT
+from shiftdet.report.drawing import Sample, class_colour, draw_sample
 from shiftdet.report.figures import DPI, paper_style
 
 METRIC_NAMES = {
@@ -33,7 +34,7 @@ _templates = jinja2.Environment(
 )
 _templates.filters["points"] = lambda value: "\N{EN DASH}" if value is None else f"{value:.1f}"
 _templates.globals.update(
-    class_colour=class_colour, metric_names=METRIC_NAMES, min_shown_score=MIN_SHOWN_SCORE
+    class_colour=class_colour, metric_names=METRIC_NAMES, min_shown_score=CONFIDENT
 )
 
 
@@ -45,14 +46,18 @@ class Picture:
     width: int  # on the page, in CSS pixels
 
 
-def save_figure(folder: Path, name: str, figure: Figure | None) -> Picture | None:
-    """Write `figures/<name>.png` for use elsewhere, and return it for the page."""
+def save_figure(
+    folder: Path, name: str, figure: Figure | None, *, for_print: bool = False
+) -> Picture | None:
+    """Write `figures/<name>.png`, and a PDF `for_print`, and return the picture for the page."""
     if figure is None:
         return None
     path = folder / "figures" / (re.sub(r"[^\w.-]", "_", name) + ".png")
     path.parent.mkdir(parents=True, exist_ok=True)
     with paper_style():
         figure.savefig(path, dpi=DPI, pil_kwargs={"compress_level": 3})
+        if for_print:
+            figure.savefig(path.with_suffix(".pdf"), dpi=2 * DPI)
     return Picture(data_uri("png", path.read_bytes()), round(100 * figure.get_figwidth()))
 
 

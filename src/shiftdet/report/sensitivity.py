@@ -21,6 +21,7 @@ def sensitivity_figure(
     setting: str,
     metric: str,
     published: Mapping[float, float] | None = None,
+    published_title: str = "Published, on other data",
 ) -> Figure | None:
     """Each trial's score against `setting`, with any published curve in a panel of its own."""
     trials = [trial for trial in trials if setting in trial.settings]
@@ -53,7 +54,7 @@ def sensitivity_figure(
         values = sorted(published)
         _lay_out_axis(axes[1], values)
         axes[1].plot(values, [published[value] for value in values], "s--", color=GREY)
-        axes[1].set(title="Published, on other data", xlabel=setting, ylabel="Published score")
+        axes[1].set(title=published_title, xlabel=setting, ylabel="Published score")
     return figure
 
 

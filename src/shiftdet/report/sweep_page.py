@@ -1,13 +1,12 @@
 """The page and the table that report a sweep."""
 
-import csv
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from shiftdet.report.page import METRIC_NAMES, save_figure, write_page
 from shiftdet.report.sensitivity import sensitivity_figure
+from shiftdet.report.tables import write_csv
 from shiftdet.report.trials import TrialResult, ranked_candidates, show_value
 
 
@@ -55,15 +54,3 @@ def write_sweep_report(
         published=published,
         show_value=show_value,
     )
-
-
-def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    """Write a table in which a spreadsheet finds no formula."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
-        csv.writer(file).writerows(map(_as_text, row) for row in rows)
-
-
-def _as_text(cell: Any) -> Any:
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell

@@ -40,6 +40,10 @@ class Predictor:
         """The detections in a uint8 RGB image [3, H, W], in its own pixels."""
         return self._detect(*self._prepare(image))
 
+    def autocast(self) -> torch.autocast:
+        bf16 = uses_bf16(self.recipe.precision, self.device)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=bf16)
+
     def _prepare(self, image: Tensor) -> tuple[Batch, torch.Size, torch.Size]:
         settings = self.recipe.input
         resized = transforms.resize(image, settings.size, settings)
@@ -48,8 +52,7 @@ class Predictor:
     def _detect(self, batch: Batch, resized: torch.Size, original: torch.Size) -> Prediction:
         if self.detector.training:
             self.detector.eval()
-        bf16 = uses_bf16(self.recipe.precision, self.device)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=bf16):
+        with self.autocast():
             (found,) = self.detector.predict(batch.to(self.device))
         boxes = transforms.rescale_boxes(found.boxes.cpu().numpy(), resized, original)
         return Prediction(

@@ -72,7 +72,9 @@ class Step:
 
     def survey(self, step: int, batches: Callable[[], Iterable[Sequence[Batch]]]) -> None:
         """Show the two domains' `batches` to the terms that start with this step."""
-        now, before = (self.model.acting_terms(n / self.recipe.total_steps) for n in (step, step - 1))
+        now, before = (
+            self.model.acting_terms(n / self.recipe.total_steps) for n in (step, step - 1)
+        )
         for name, term in now.items():
             if name not in before and type(term).survey is not Term.survey:
                 with torch.no_grad(), self._autocast():

@@ -1,0 +1,130 @@
+"""The distinct runs behind the studies, and the data that each one reads."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from shiftdet.data.dataset import Domains
+from shiftdet.data.scenarios import SCENARIOS
+from shiftdet.experiments.runs import Run, read_data
+from shiftdet.experiments.studies import load_studies, load_variants
+from shiftdet.settings import unknown
+from shiftdet.training.recipe import Recipe
+from shiftdet.training.recipe_files import load_recipe
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The data that stands for a scenario."""
+
+    name: str  # begins the names of its runs' folders; empty if there is no other pair
+    title: str
+    source: str
+    target: str
+    val: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    has_target_labels: bool = True
+    lacks: tuple[str, ...] = ()  # advice, for each archive that is not there
+
+
+def benchmark_pairs(data_root: Path) -> dict[str, Pair]:
+    return {
+        name: Pair(
+            name,
+            scenario.title,
+            *scenario.locations(data_root),
+            settings={"data": asdict(scenario.settings)},
+            lacks=tuple(a.advice(data_root / a.folder) for a in scenario.missing(data_root)),
+        )
+        for name, scenario in SCENARIOS.items()
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedRun:
+    name: str
+    recipe: Recipe
+    data: tuple[str, str | None, str]  # source, target and validation
+    obstacle: str | None  # why it cannot be trained
+
+
+class Plan:
+    """Covers every study, so that a run's folder has the same name whichever of them are chosen."""
+
+    def __init__(
+        self,
+        folder: Path,
+        pairs: Mapping[str, Pair],
+        preset: str,
+        seeds: int,
+        settings: Mapping[str, Any],
+    ) -> None:
+        self.folder, self.pairs, self.preset, self.settings = folder, pairs, preset, settings
+        self.studies, self.variants = load_studies(), load_variants()
+        self._seeds = range(seeds)
+        self._cells: dict[tuple[str, str], list[PlannedRun]] = {}
+        self._distinct: dict[str, list[PlannedRun]] = {}
+        self._domains: dict[str, Domains] = {}
+        used = {cell for study in self.studies for cell in self.cells(study)}
+        for variant in self.variants:  # in this order, equal recipes get the plainest name
+            for scenario in SCENARIOS:
+                if (scenario, variant) in used:
+                    self._add(pairs[scenario], variant)
+
+    def _add(self, pair: Pair, name: str) -> None:
+        if (pair.name, name) in self._cells:
+            return
+        variant = self.variants[name]
+        recipe = load_recipe(
+            variant.model, self.preset, {**pair.settings, **self.settings, **variant.set}
+        )
+        target = pair.target if recipe.needs_target else None
+        data = (pair.target if variant.oracle else pair.source, target, pair.val)
+        obstacle = "no data" if pair.lacks else None
+        if variant.oracle and not pair.has_target_labels:
+            obstacle = "no target labels"
+        key = json.dumps([recipe.to_dict() | {"name": None}, data, obstacle])
+        stem = f"{pair.name}-{name}".lstrip("-")
+        runs = [
+            PlannedRun(f"{stem}-seed{seed}", replace(recipe, seed=seed), data, obstacle)
+            for seed in self._seeds
+        ]
+        self._cells[pair.name, name] = self._distinct.setdefault(key, runs)
+
+    def cells(self, study: str) -> list[tuple[str, str]]:
+        """The scenarios and variants that a study trains."""
+        rows, scenarios = self.studies[study].rows, self.studies[study].scenarios
+        return [(scenario, row.run) for scenario in scenarios for row in rows if row.run]
+
+    def runs(self, scenario: str, variant: str) -> list[PlannedRun]:
+        """One for each seed."""
+        return self._cells[self.pairs[scenario].name, variant]
+
+    def choose(self, only: Sequence[str]) -> dict[PlannedRun, list[str]]:
+        """The runs of the named studies and models, each with its studies, first seeds first."""
+        papers = {name: name.partition("_")[0] for name in self.studies}
+        known_studies = {*papers, *papers.values()}
+        known_models = {*self.variants, *(variant.model for variant in self.variants.values())}
+        for name in only:
+            if name not in known_studies | known_models:
+                raise unknown("study or model", name, known_studies | known_models)
+        studies, models = (known & {*only} or known for known in (known_studies, known_models))
+        chosen: dict[PlannedRun, list[str]] = {}
+        for study in (name for name, paper in papers.items() if studies & {name, paper}):
+            for scenario, variant in self.cells(study):
+                if models & {variant, self.variants[variant].model}:
+                    for run in self.runs(scenario, variant):
+                        chosen[run] = [*dict.fromkeys([*chosen.get(run, []), study])]
+        return dict(sorted(chosen.items(), key=lambda item: item[0].recipe.seed))
+
+    def folder_of(self, run: PlannedRun) -> Path:
+        return self.folder / "runs" / run.name
+
+    def prepare(self, run: PlannedRun) -> Run:
+        """Reads the run's data, once for all the runs that share it."""
+        key = repr((run.data, run.recipe.data))
+        if key not in self._domains:
+            self._domains[key] = read_data(run.recipe, *run.data)
+        return Run(run.recipe, self._domains[key], self.folder_of(run))
