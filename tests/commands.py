@@ -5,7 +5,13 @@ import sys
 import time
 from contextlib import contextmanager
 
+import torch
+from safetensors.torch import load_file
+
+from shiftdet.data.domains import read_domains
 from shiftdet.experiments.store import open_store, tracking_uri
+from shiftdet.training.loop import fit
+from shiftdet.training.workers import Workers
 
 PATIENCE = 600  # seconds; only there to turn a hang into a failure
 
@@ -37,10 +43,10 @@ def assert_quiet(text):
         assert noise not in text
 
 
-def wait_until(condition, process):
+def wait_until(condition, process=None):
     deadline = time.monotonic() + PATIENCE
     while not condition():
-        assert process.poll() is None, process.stderr.read()
+        assert process is None or process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.05)
 
@@ -54,10 +60,15 @@ def mlflow_client():
     return open_store(tracking_uri())[0]
 
 
+def mlflow_runs(folder):
+    """The MLflow runs of a folder and of those inside it."""
+    client, experiment = open_store(tracking_uri())
+    return client.search_runs([experiment], f"tags.`shiftdet.folder` LIKE '{folder}%'")
+
+
 def mlflow_run(folder):
     """The one MLflow run of a folder."""
-    client, experiment = open_store(tracking_uri())
-    runs = client.search_runs([experiment])
+    runs = mlflow_runs(folder)
     (found,) = [run for run in runs if run.data.tags["shiftdet.folder"] == str(folder)]
     return found
 
@@ -65,3 +76,21 @@ def mlflow_run(folder):
 def mlflow_curve(folder, key):
     points = mlflow_client().get_metric_history(mlflow_run(folder).info.run_id, key)
     return sorted((point.step, point.value) for point in points)
+
+
+def train_undisturbed(recipe, scenes, folder):
+    """In this process, on one thread, as a worker with one core would."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        fit(
+            recipe, read_domains(scenes.source, scenes.target, None), folder, Workers.current("cpu")
+        )
+    finally:
+        torch.set_num_threads(threads)
+    return folder
+
+
+def assert_same_weights(*folders):
+    weights = [load_file(folder / "model.safetensors") for folder in folders]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)

@@ -112,6 +112,28 @@ def demo(out: str) -> None:
 
 
 @main.command()
+@run_options
+@seed_option
+@click.option(
+    "--candidate",
+    "candidates",
+    metavar="NAME|FILE",
+    multiple=True,
+    help="A further model to try. Repeatable.",
+)
+def adapt(**options: Any) -> None:
+    """Train the best detector for the target, without its labels. The same command resumes."""
+    from shiftdet.experiments.terminal import show_scores
+
+    result = shiftdet.adapt(**options)
+    click.echo(result.choice.reason())
+    show_scores(
+        {result.choice.entries[0].name: result.baseline, result.choice.chosen: result.scores}
+    )
+    _show_report(options["out"])
+
+
+@main.command()
 @click.option("--model", metavar="NAME|FILE", required=True, help="A zoo model or a recipe file.")
 @run_options
 @click.option("--cagrad/--no-cagrad", default=None, help="Resolve gradient conflicts with CAGrad.")

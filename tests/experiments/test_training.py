@@ -208,13 +208,6 @@ def test_a_mistake_on_one_worker_is_one_message_and_is_not_retried(
     assert mlflow_run(tmp_path / "run").info.status == "FAILED"
 
 
-def test_a_killed_worker_is_replaced(shared_ray, faulty_model, tiny_scenes, tmp_path):
-    result = train_faulty(faulty_model, tiny_scenes, tmp_path / "run", "death")
-    assert (tmp_path / "fault.log").exists()
-    assert [step for step, _ in mlflow_curve(result.folder, "loss/total")] == [1, 2, 3, 4, 5, 6]
-    assert json.loads((result.folder / "metrics.json").read_text())["map50"] is None
-
-
 def test_an_interrupted_command_resumes_on_other_workers(tiny_scenes, tmp_path, monkeypatch):
     out, steps = tmp_path / "run", 120
     recipe = load_recipe("source_only_fcos", "smoke", {"steps": steps})

@@ -7,6 +7,7 @@ from commands import (
     data_options,
     mlflow_curve,
     mlflow_run,
+    mlflow_runs,
     run,
     snapshot,
     started,
@@ -88,6 +89,7 @@ def test_a_killed_sweep_resumes_and_repeats_no_finished_trial(tiny_scenes, tmp_p
         wait_until(lambda: len(finished()) >= 2, process)
         process.kill()
         process.wait()
+        wait_until(lambda: all(logged.info.status != "RUNNING" for logged in mlflow_runs(out)))
         before = {folder: snapshot(folder) for folder in finished()}
     assert len(before) < 7
 
@@ -102,6 +104,7 @@ def test_a_killed_sweep_resumes_and_repeats_no_finished_trial(tiny_scenes, tmp_p
     assert mlflow_run(out).info.status == "FINISHED"
     assert "target labels" in (out / "report.html").read_text()
     assert_quiet(errors + output)
+    assert "Trial " not in output
 
     # A trial is an ordinary run folder, and the best recipe is the one that it trained.
     best = json.loads((out / "metrics.json").read_text())["best_settings"]["safe.beta"]
@@ -116,6 +119,14 @@ def test_a_killed_sweep_resumes_and_repeats_no_finished_trial(tiny_scenes, tmp_p
     assert snapshot(trial) == untouched
 
 
-def test_a_sweep_needs_labels_to_score_on(tune):
-    with pytest.raises(ShiftdetError, match="--val"):
-        tune("sweep: {pixel.weight: [1]}", model="daf", val=None)
+def test_without_labels_a_sweep_ranks_by_the_label_free_score(shared_ray, tune):
+    sweep = tune(
+        "sweep: {optimizer.lr: [1e-9, 0.002]}", model="source_only_fcos", steps=40, val=None
+    )
+    assert not sweep.used_target_labels and float(sweep.best_settings["optimizer.lr"]) == 0.002
+    for trial in sweep.trials:
+        assert trial.score == read_history(sweep.folder / "trials" / trial.name)[-1]["target/score"]
+    assert json.loads((sweep.folder / "metrics.json").read_text())["map50"] is None
+    assert "no target labels" in (sweep.folder / "report.html").read_text()
+    with pytest.raises(ShiftdetError, match="--target"):
+        tune("sweep: {steps: [1]}", model="source_only_fcos", val=None, target=None)

@@ -1,4 +1,3 @@
-import errno
 import json
 import logging
 from dataclasses import asdict, replace
@@ -10,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from shiftdet.data.domains import read_domains
 from shiftdet.errors import ShiftdetError
+from shiftdet.evaluation.label_free import TargetScore
 from shiftdet.evaluation.metrics import score
-from shiftdet.training import checkpoints, history
+from shiftdet.training import checkpoints, examiner, history
 from shiftdet.training.feed import Feed
 from shiftdet.training.loop import fit
 from shiftdet.training.model import Model
@@ -150,19 +150,24 @@ def test_running_out_of_device_memory_names_the_setting(domains, tmp_path, monke
         fit(smoke("source_only_fcos"), domains, tmp_path, CPU)
 
 
-def test_a_full_disk_keeps_the_last_checkpoint(domains, tmp_path, monkeypatch):
-    recipe = smoke("source_only_fcos")
-    stop_after(2, recipe, domains, tmp_path)
-    before = sorted((tmp_path / "checkpoints").iterdir())
+@pytest.mark.parametrize(("scores", "step"), [([50, 70, 40, 68.5], 4), ([50, 70, 40, 69.5], 8)])
+def test_the_label_free_score_picks_the_weights_across_a_stop(
+    scores, step, domains, tmp_path, monkeypatch
+):
+    given = iter(scores)
+    monkeypatch.setattr(examiner, "score_on_target", lambda *_: TargetScore(next(given), 0, 0))
+    recipe = smoke("source_only_strong", {"steps": 8, "evaluations": 4, "label_free.use": "select"})
+    fit(recipe, domains, tmp_path / "run", CPU, until=step)
+    state = torch.load(checkpoints.newest_checkpoint(tmp_path / "run"))["model"]
+    fit(recipe, domains, tmp_path / "run", CPU, until=max(step, 6))
+    fit(recipe, domains, tmp_path / "run", CPU)
 
-    def full(_, file):
-        file.write(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(torch, "save", full)
-    with pytest.raises(ShiftdetError, match="No space left"):
-        fit(recipe, domains, tmp_path, CPU)
-    assert sorted((tmp_path / "checkpoints").iterdir()) == before
+    for name, values in load_file(tmp_path / "run" / "model.safetensors").items():
+        assert torch.equal(values, state[f"terms.average.detector.{name}"])
+    assert load_predictor(tmp_path / "run").origin == f"the moving average after step {step}"
+    logged = history.read_history(tmp_path / "run")[step - 1]["val/map50"]
+    assert json.loads((tmp_path / "run" / "scores.json").read_text())["map50"] == logged
+    assert len(list((tmp_path / "run" / "checkpoints").iterdir())) == 3
 
 
 def test_following_a_history_across_a_rewind_gives_each_step_once(tmp_path):

@@ -16,7 +16,7 @@ CPU = Workers.current("cpu")
 RULES = [
     pytest.param(name, cagrad, id=f"{name}-{'cagrad' if cagrad else 'sum'}")
     for name in model_names()
-    for cagrad in ([False, True] if smoke(name).terms else [False])
+    for cagrad in ([False, True] if smoke(name).aligns else [False])
 ]
 
 
@@ -63,7 +63,7 @@ def published_schedule(name):
     """The optimiser, its learning rate, the steps, and the step of the tenfold drop."""
     if name in ("source_only_detr", "sfa"):
         return torch.optim.AdamW, 2e-4, None, 0.8
-    if name in ("source_only_fcos", "csda_fcos", "csda_rcnn"):
+    if smoke(name).detector.type == "fcos" or name == "csda_rcnn":
         return torch.optim.SGD, 0.0025, 100_000, 0.9
     return torch.optim.SGD, 1e-3, 70_000, 5 / 7
 
@@ -74,6 +74,8 @@ def test_a_full_recipe_takes_a_step_on_the_papers_schedule(name):
     few_rois = {"detector.rois": 8, "detector.rpn.test_counts": [100, 8]}
     is_rcnn = smoke(name).detector.type == "faster_rcnn"
     overrides = {"detector.backbone.pretrained": False, **(few_rois if is_rcnn else {})}
+    if "dino" in smoke(name).terms:
+        overrides["dino.network.pretrained"] = False
     recipe = load_recipe(name, "full", overrides)
     drop = round(drop * recipe.steps)
     assert recipe.steps == (steps or recipe.steps)

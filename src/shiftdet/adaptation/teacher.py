@@ -29,7 +29,7 @@ class TeacherSettings(TermSettings):
     needs: ClassVar[tuple[str, ...]] = ("average",)
     aligns: ClassVar[bool] = False
 
-    start: float = 0.4  # the burn-in
+    start: float = 0.5  # the burn-in
     weight: float = 1.0
     mask_share: float = 0.5
     mask_block: float = 32  # pixels

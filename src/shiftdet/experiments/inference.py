@@ -35,7 +35,7 @@ def evaluate(run: str | Path, data: str | Path) -> Scores | None:
     """Score a run folder or weights file on a data set. None if the data has no labels."""
     predictor = load_predictor(run)
     dataset, notes = read_for_scoring(data, predictor.classes, predictor.recipe.data)
-    say(*notes)
+    say(f"Weights: {predictor.origin}.", *notes)
     return score(dataset, list(predictor.predict(dataset))) if dataset.labelled else None
 
 

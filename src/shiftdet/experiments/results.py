@@ -13,8 +13,9 @@ from shiftdet.experiments.inference import scores_as_json
 from shiftdet.experiments.runs import Run
 from shiftdet.experiments.terminal import say
 from shiftdet.report.run_page import Sample, write_run_report
+from shiftdet.training.examiner import SCORES_FILE
 from shiftdet.training.history import read_history
-from shiftdet.training.loop import SCORES_FILE
+from shiftdet.training.predictor import Predictor
 from shiftdet.training.weights import load_predictor
 
 PICTURES = 6
@@ -34,19 +35,21 @@ def read_result(folder: Path) -> RunResult:
 def finish(run: Run) -> None:
     """Write the report, then metrics.json, whose presence marks the run as finished."""
     recipe, scores = run.recipe, read_result(run.folder).scores
+    predictor = load_predictor(run.folder)
     write_run_report(
         run.folder,
         recipe=recipe.to_dict(),
-        facts=facts(run),
+        facts=facts(run) | {"Weights": predictor.origin},
         scores=scores,
         history=read_history(run.folder),
-        samples=samples(run),
+        samples=samples(run, predictor=predictor),
         notes=run.domains.notes,
     )
     provenance = {
         "model": recipe.name,
         "preset": recipe.preset,
         "initial_weights": recipe.initial_weights,
+        "weights": predictor.origin,
         "data": data_as_json(run),
     }
     write_json(run.folder / METRICS, scores_as_json(scores) | provenance)
@@ -79,10 +82,10 @@ def facts(run: Run) -> dict[str, str]:
     }
 
 
-def samples(run: Run, count: int = PICTURES) -> list[Sample]:
+def samples(run: Run, count: int = PICTURES, predictor: Predictor | None = None) -> list[Sample]:
     """Detections on evenly spaced images of the validation data, else the target or the source."""
     *_, dataset = run.datasets.values()
     dataset = dataset.with_classes(run.domains.source.classes)  # a bare folder has none
     indices = np.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=int).tolist()
-    predictions = load_predictor(run.folder).predict(dataset, indices)
+    predictions = (predictor or load_predictor(run.folder)).predict(dataset, indices)
     return [Sample(dataset, *pair) for pair in zip(indices, predictions, strict=True)]

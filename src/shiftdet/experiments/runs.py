@@ -13,7 +13,7 @@ from shiftdet.data.domains import read_domains
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments.folders import METRICS, claim
 from shiftdet.settings import flatten
-from shiftdet.training.loop import SCORES_FILE
+from shiftdet.training.examiner import SCORES_FILE
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.recipe_files import save_recipe
 
@@ -80,8 +80,8 @@ def read_data(
     """Read and check the data sets, and keep those that the recipe uses."""
     if recipe.needs_target and target is None:
         raise ShiftdetError(
-            f"{recipe.name} adapts to a target domain. Name its images with --target, "
-            "or train a source-only model."
+            f"{recipe.name} {'adapts to' if recipe.adapts else 'is scored on'} a target domain. "
+            "Name its images with --target."
         )
     domains = read_domains(source, target, val, recipe.data)
     notes, limit = domains.notes, recipe.detector.max_detections

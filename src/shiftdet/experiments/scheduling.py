@@ -181,9 +181,11 @@ class _Dispatcher(tune.search.Searcher):
         running = self.running.pop(trial_id)
         lost = f"Its process died {RESTARTS + 1} times. It may have run out of memory."
         message = lost if error else (result or {}).get("error")
-        unfinished = "FAILED" if message else "KILLED"
-        running.mirror.status = "FINISHED" if running.run.finished else unfinished
-        self._end(running.run, None if running.run.finished else message)
+        if running.run.finished:
+            running.mirror.status, message = "FINISHED", None
+        elif message or running.run.until is None:  # a run that pauses may go on
+            running.mirror.status = "FAILED" if message else "KILLED"
+        self._end(running.run, message)
         running.claim.close()
 
     def _end(self, run: Run, error: str | None) -> None:

@@ -97,7 +97,12 @@ def show_scores(columns: Mapping[str, "Scores | None"]) -> None:
 
 def show_sweep(sweep: "SweepResult") -> None:
     show_table(
-        ["trial", *sweep.best_settings, "AP50", "status"],
+        [
+            "trial",
+            *sweep.best_settings,
+            "AP50" if sweep.used_target_labels else "label-free score",
+            "status",
+        ],
         (
             [
                 trial.name,
@@ -109,7 +114,8 @@ def show_sweep(sweep: "SweepResult") -> None:
         ),
     )
     best = show_settings(sweep.best_settings)
-    results.print(f"Best, chosen with the validation labels: {best}", soft_wrap=True)
+    labels = "with the validation labels" if sweep.used_target_labels else "without target labels"
+    results.print(f"Best, chosen {labels}: {best}", soft_wrap=True)
     results.print(f"Recipe: {sweep.best_recipe}", soft_wrap=True)
 
 

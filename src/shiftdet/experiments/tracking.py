@@ -8,6 +8,7 @@ import json
 import platform
 import re
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -18,6 +19,7 @@ from shiftdet.experiments.folders import METRICS, read_manifest
 from shiftdet.experiments.process import environment_defaults, repeating
 from shiftdet.experiments.store import MLFLOW_ENVIRONMENT, open_store, tracking_uri
 from shiftdet.experiments.terminal import say
+from shiftdet.experiments.watchdog import TAG, watched
 from shiftdet.training.history import HistoryTail
 
 if TYPE_CHECKING:
@@ -57,9 +59,9 @@ class Mirror:
         self.ended = False
         self._connected = False
 
-    def sync(self, client: "MlflowClient", experiment: str) -> None:
+    def sync(self, client: "MlflowClient", experiment: str, driver: str) -> None:
         status = self.status  # read first: a run that has ended has its whole history on disk
-        if not self._connected and self._connect(client, experiment) == status != "RUNNING":
+        if not self._connected and self._connect(client, experiment, driver) == status != "RUNNING":
             self.ended = True
             return
         # After a failure, only the store knows what arrived, so the next sync asks it again.
@@ -72,13 +74,17 @@ class Mirror:
             self.ended = True
         self._connected = True
 
-    def _connect(self, client: "MlflowClient", experiment: str) -> str:
+    def _connect(self, client: "MlflowClient", experiment: str, driver: str) -> str:
         """Find or create the run, learn what it holds already, and return its status."""
         from mlflow.entities import Param
 
         found = client.search_runs([experiment], f"tags.`shiftdet.id` = '{self.id}'")
-        run = found[0] if found else client.create_run(experiment, tags=self._tags())
+        run = (
+            found[0] if found else client.create_run(experiment, tags=self._tags() | {TAG: driver})
+        )
         self.run_id = run.info.run_id
+        if run.data.tags.get(TAG) != driver and self.status == "RUNNING":
+            client.set_tag(self.run_id, TAG, driver)
         self._latest = run.data.metrics
         self._tail = HistoryTail(self.folder)
         params = _valid_keys({**self.manifest.identity, "world_size": self.workers})
@@ -161,7 +167,7 @@ class Tracker:
     def __init__(self, root: Mirror) -> None:
         self.root = root
         self.mirrors = [root]
-        self.failing = False
+        self.failing, self.mark = False, uuid.uuid4().hex
         self._uri = tracking_uri()
         self._store: tuple[MlflowClient, str] | None = None
 
@@ -174,7 +180,7 @@ class Tracker:
             self._store = self._store or open_store(self._uri)
             for mirror in list(self.mirrors):  # parents come before their children
                 if not mirror.ended:
-                    mirror.sync(*self._store)
+                    mirror.sync(*self._store, self.mark)
         except Exception as error:  # each kind of store and artifact repository raises its own
             if not self.failing:
                 say(f"Cannot log to MLflow for now; the work goes on. {error!s:.300}")
@@ -188,7 +194,11 @@ def tracking(root: Mirror) -> Iterator[Tracker]:
     """Follow `root`, and any mirrors added to the tracker. None is left RUNNING afterwards."""
     tracker = Tracker(root)
     status = "KILLED"
-    with environment_defaults(MLFLOW_ENVIRONMENT), repeating(tracker.sync, SECONDS_BETWEEN_SYNCS):
+    with (
+        environment_defaults(MLFLOW_ENVIRONMENT),
+        watched(tracker.mark),
+        repeating(tracker.sync, SECONDS_BETWEEN_SYNCS),
+    ):
         try:
             yield tracker
             status = "FINISHED"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shiftdet.data.dataset import Domains
+from shiftdet.data.reading import read_dataset
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments import cluster
 from shiftdet.experiments.folders import FORMAT_VERSION, METRICS, claim, write_json
@@ -18,9 +19,11 @@ from shiftdet.experiments.tracking import Mirror, tracking
 from shiftdet.experiments.trials import Sweep, Trial
 from shiftdet.report.sweep_page import write_sweep_report
 from shiftdet.report.trials import TrialResult, ranked_candidates
+from shiftdet.settings import require
 from shiftdet.training.model import fetch_pretrained
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.recipe_files import load_recipe, save_recipe
+from shiftdet.training.selection import SCORE
 
 BEST_RECIPE = "best_recipe.yaml"
 
@@ -31,6 +34,7 @@ class SweepResult:
     trials: list[TrialResult]
     best_settings: Point
     best_recipe: Path
+    used_target_labels: bool  # if not, the trials' scores are label-free
 
 
 def tune(
@@ -49,6 +53,8 @@ def tune(
 ) -> SweepResult:
     """Sweep `space` (a bundled name, or a YAML file) for the best AP50 on `val`.
 
+    Without labels in `val`, the objective is the label-free score on `target`.
+
     `model`, `steps`, `seeds` and `settings` override the space's own. `workers` is for each trial.
     The same call again runs only the trials that have not ended, or that failed.
     """
@@ -62,6 +68,9 @@ def tune(
     capacity = cluster.capacity()
     capacity.share(workers)
     plan = _Plan(search, preset, capacity.default_preset, (source, target, val))
+    if val is None or not read_dataset(val).labelled:
+        require(target is not None, "A sweep ranks its trials on --target, or on a labelled --val.")
+        plan.space = search = replace(search, set={"label_free.use": "log", **search.set})
     try:
         search.check()
         probes = [plan.recipe(point) for point in search.probes()]
@@ -75,7 +84,7 @@ def tune(
 
     with claim(base.folder, "tune", _identity(base, search)):
         introduce(base)
-        sweep = Sweep(search, base.folder, base.recipe.seed, plan.prepare, "val/map50")
+        sweep = Sweep(search, base.folder, base.recipe.seed, plan.prepare, _objective(base))
         pending = len(sweep.ended()) < sweep.size
         with (
             cluster.connected() if pending else nullcontext(),
@@ -113,10 +122,17 @@ class _Plan:
         return self.run(self.recipe(trial.settings | {"seed": trial.seed}), trial.folder)
 
 
+def _objective(run: Run) -> str:
+    return "val/map50" if run.recipe.label_free.use == "never" else SCORE
+
+
 def _check(run: Run, space: SearchSpace, workers: int) -> None:
     run.recipe.check_workers(workers)
-    if run.domains.val is None or not run.domains.val.labelled:
-        raise ShiftdetError("A sweep compares its trials by AP50. Name labelled images with --val.")
+    has_labels = run.domains.val is not None and run.domains.val.labelled
+    require(
+        has_labels or _objective(run) == SCORE,
+        "Without a labelled --val, leave 'label_free.use' on.",
+    )
     if space.early_stopping and run.recipe.evaluations < 2:
         raise ShiftdetError(
             "early_stopping needs scores before a trial ends. Add `--set evaluations=4`."
@@ -134,13 +150,13 @@ def _identity(base: Run, space: SearchSpace) -> dict[str, Any]:
 
 
 def _finish(name: str, sweep: Sweep, base: Run, plan: _Plan) -> SweepResult:
-    trials = sweep.results()
+    trials, used_labels = sweep.results(), sweep.objective != SCORE
     write_sweep_report(
         base.folder,
         name=name,
         trials=trials,
-        metric="AP50",
-        used_target_labels=True,
+        metric="AP50" if used_labels else "Label-free score",
+        used_target_labels=used_labels,
         published=sweep.space.published,
         notes=[" ".join(f"{key}: {value}." for key, value in facts(base).items())],
     )
@@ -148,12 +164,15 @@ def _finish(name: str, sweep: Sweep, base: Run, plan: _Plan) -> SweepResult:
         raise ShiftdetError(f"No trial finished. {base.folder / 'trials.csv'} lists their errors.")
     best, path = ranked[0].settings, base.folder / BEST_RECIPE
     save_recipe(plan.recipe(best), path)
-    path.write_bytes(
-        b"# Chosen by a sweep, with the target's validation labels.\n" + path.read_bytes()
-    )
-    summary = {"map50": ranked[0].mean, "best_settings": best, "used_target_labels": True}
+    origin = f"# Chosen by a sweep, {'with' if used_labels else 'without'} the target's labels.\n"
+    path.write_bytes(origin.encode() + path.read_bytes())
+    summary: dict[str, Any] = {
+        "map50": None,
+        "map50" if used_labels else "label_free_score": ranked[0].mean,
+    }
+    summary |= {"best_settings": best, "used_target_labels": used_labels}
     write_json(
         base.folder / METRICS,
         {"format_version": FORMAT_VERSION, **summary, "data": data_as_json(base)},
     )
-    return SweepResult(base.folder, trials, best, path)
+    return SweepResult(base.folder, trials, best, path, used_labels)

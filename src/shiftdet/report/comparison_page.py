@@ -1,11 +1,12 @@
 """The page that sets adapted models beside their baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from shiftdet.evaluation.metrics import Scores
 from shiftdet.report import curves
+from shiftdet.report.choice import Choice
 from shiftdet.report.drawing import Sample
 from shiftdet.report.page import save_figure, save_gallery, write_page
 
@@ -21,7 +22,13 @@ class ComparedRun:
 
 
 def write_comparison(
-    folder: Path, *, title: str, runs: Sequence[ComparedRun], notes: Sequence[str] = ()
+    folder: Path,
+    *,
+    title: str,
+    runs: Sequence[ComparedRun],
+    notes: Sequence[str] = (),
+    choice: Choice | None = None,
+    facts: Mapping[str, str] | None = None,
 ) -> None:
     """Write `report.html` and `figures/*.png`. The first run is the baseline."""
     validation = curves.validation_figure([(run.name, run.history) for run in runs])
@@ -32,6 +39,8 @@ def write_comparison(
         title=title,
         notes=notes,
         runs=runs,
+        choice=choice,
+        facts=facts,
         scored=[(run.name, run.scores) for run in runs if run.scores],
         validation=save_figure(folder, "validation", validation),
         losses=[

@@ -38,6 +38,10 @@ def list_checkpoints(run: Path) -> list[Path]:
     return sorted((run / "checkpoints").glob("step-*.pt"))
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("step-"))
+
+
 def newest_checkpoint(run: Path) -> Path | None:
     """The newest that is whole. torch.load does not verify the archive's checksums; this does."""
     for path in reversed(list_checkpoints(run)):

@@ -18,8 +18,8 @@ class Feed:
     def __init__(self, recipe: Recipe, domains: Domains, workers: Workers) -> None:
         self._recipe, self._workers = recipe, workers
         self._source, self._target = self._sampler(domains.source, stream=0), None
-        if recipe.needs_target:
-            require(domains.target is not None, f"{recipe.name} adapts, so it needs --target.")
+        require(domains.target or not recipe.needs_target, f"{recipe.name} needs --target.")
+        if recipe.adapts:
             assert domains.target is not None
             self._target = self._sampler(domains.target.without_labels(), stream=1)
 
@@ -33,7 +33,7 @@ class Feed:
     def _load(self, step: int) -> list[MicroBatch]:
         return [
             MicroBatch(n, self._source.batch(n), self._target.batch(n) if self._target else None)
-            for n in self._numbers(step)[self._workers.rank :: self._workers.size]
+            for n in self._workers.share(self._numbers(step))
         ]
 
     def steps(self, steps: range) -> Iterator[list[MicroBatch]]:

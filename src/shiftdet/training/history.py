@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ FILE_NAME = "history.jsonl"
 Row = dict[str, Any]
 
 
-def _encode(rows: Iterable[Row]) -> bytes:
+def _encode(rows: Iterable[Mapping[str, Any]]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
@@ -24,11 +24,16 @@ def append_history(folder: Path, rows: Iterable[Row], *, durably: bool = False) 
             os.fsync(file.fileno())
 
 
-def rewind_history(folder: Path, step: int) -> None:
-    """Drop the rows after `step`, which a resumed run writes again."""
-    kept = [row for row in read_history(folder) if row["step"] <= step]
+def write_history(folder: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     with replacing(folder / FILE_NAME) as file:
-        file.write(_encode(kept))
+        file.write(_encode(rows))
+
+
+def rewind_history(folder: Path, step: int) -> list[Row]:
+    """Drop the rows after `step`, which a resumed run writes again, and return the others."""
+    kept = [row for row in read_history(folder) if row["step"] <= step]
+    write_history(folder, kept)
+    return kept
 
 
 def read_history(folder: Path, after_step: int = 0) -> list[Row]:

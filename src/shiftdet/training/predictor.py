@@ -25,6 +25,7 @@ class Predictor:
     recipe: Recipe
     classes: tuple[str, ...]
     device: torch.device
+    origin: str = "the detector"  # which of its run's weights these are
 
     def predict(
         self, dataset: Dataset, indices: Iterable[int] | None = None

@@ -28,11 +28,13 @@ small:
   all:
     steps: 800
     evaluations: 4
+    label_free: {images: 128}
     input: {size: 192, jitter: [0.7, 1.3]}
     batch: {images: 2, micro_batches: 2}
     nodes: {count: 64}
     strong_weak: {norm_group: 8}
     idf: {norm_group: 8}
+    strong: {jitter: 0.2, erasing: 0}  # docs/models.md has the measurement
     dino: {network: {name: vit_small_patch14_dinov2.lvd142m}}
     optimizer: &adamw
       name: adamw
@@ -69,6 +71,7 @@ smoke:
   all:
     steps: 10
     evaluations: 1
+    label_free: {images: 8}
     precision: fp32
     input: {size: 64}
     batch: {images: 2, micro_batches: 2}

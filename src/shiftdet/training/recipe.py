@@ -13,6 +13,7 @@ from shiftdet.detectors.detector import DetectorSettings
 from shiftdet.settings import require, require_positive, require_shares
 from shiftdet.training.cagrad import CagradSettings
 from shiftdet.training.optimizer import OptimizerSettings
+from shiftdet.training.selection import LabelFreeSettings
 
 FORMAT_VERSION = 1
 Precision = Literal["auto", "bf16", "fp32"]
@@ -43,6 +44,7 @@ class RunSettings:
     batch: BatchSettings = field(default_factory=BatchSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     cagrad: CagradSettings = field(default_factory=CagradSettings)
+    label_free: LabelFreeSettings = field(default_factory=LabelFreeSettings)
 
     def __post_init__(self) -> None:
         require_positive(self, "", "steps", "evaluations")
@@ -84,6 +86,10 @@ class Recipe(RunSettings):
 
     @property
     def needs_target(self) -> bool:
+        return self.adapts or self.label_free.use != "never"
+
+    @property
+    def adapts(self) -> bool:
         return any(term.reads_target for term in self.terms.values())
 
     @property

@@ -29,6 +29,7 @@ def save_weights(predictor: Predictor, path: Path) -> None:
     metadata = {
         VERSION_KEY: FORMAT_VERSION,
         "classes": json.dumps(predictor.classes),
+        "origin": predictor.origin,
         "recipe": json.dumps(replace(recipe, terms=terms, cagrad=CagradSettings()).to_dict()),
     }
     tensors = {name: t.cpu().contiguous() for name, t in predictor.detector.state_dict().items()}
@@ -59,4 +60,6 @@ def load_predictor(run: Path | str, device: torch.device | str | None = None) ->
         raise ShiftdetError(f"{path} does not fit its own recipe. {error}") from error
     device = torch.device(device) if device else Workers.default_device()
     place(detector, device)
-    return Predictor(detector.eval(), recipe, classes, device)
+    return Predictor(
+        detector.eval(), recipe, classes, device, metadata.get("origin", Predictor.origin)
+    )

@@ -1,6 +1,7 @@
 """The processes that share a run, and what they exchange."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -67,6 +68,14 @@ class Workers:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.size]
+
+    def unshare(self, results: list[T]) -> list[T]:
+        """The results of every worker's `share`, in the order of the items."""
+        shares = self.gather(results)
+        return [shares[i % self.size][i // self.size] for i in range(sum(map(len, shares)))]
 
     def start_sum(self, tensors: list[Tensor]) -> list[Any]:
         """Start summing each tensor over the workers, in place. Call `wait` on each result."""

@@ -1,0 +1,41 @@
+"""Keeping the weights of the evaluation that the label-free score likes best."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from shiftdet.settings import require_positive
+from shiftdet.training.history import Row
+
+SCORE = "target/score"
+# The score is noisy, and a run's later weights are usually its better ones.
+MARGIN = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelFreeSettings:
+    # At each evaluation, "log" records the score, and "select" also lets it choose the weights.
+    use: Literal["never", "log", "select"] = "never"
+    images: int = 512  # of each domain
+
+    def __post_init__(self) -> None:
+        require_positive(self, "label_free", "images")
+
+
+def selected(rows: Iterable[Row]) -> Row:
+    """The last scored row that is within the margin of the best."""
+    scored = [row for row in rows if SCORE in row]
+    best = max(row[SCORE] for row in scored)
+    return [row for row in scored if row[SCORE] >= best - MARGIN][-1]
+
+
+def kept_weights(folder: Path, step: int) -> Path:
+    return folder / "checkpoints" / f"weights-{step:09d}.safetensors"
+
+
+def drop_other_weights(folder: Path, step: int) -> None:
+    """A row that `selected` has passed over can never come back."""
+    for path in (folder / "checkpoints").glob("weights-*.safetensors"):
+        if path != kept_weights(folder, step):
+            path.unlink()

@@ -1,0 +1,119 @@
+import json
+import shutil
+
+import pytest
+from commands import assert_same_weights, mlflow_curve, mlflow_run, snapshot
+
+import shiftdet
+from shiftdet.errors import ShiftdetError
+from shiftdet.experiments.candidates import CANDIDATES, load_candidates
+from shiftdet.experiments.runs import read_data
+from shiftdet.training.loop import fit
+from shiftdet.training.recipe_files import load_recipe
+from shiftdet.training.workers import Workers
+
+STEPS = 150
+PLANTED = {
+    # Its reversed gradient drowns the detector's.
+    "harmful": {"terms": ["pixel"], "pixel": {"weight": 1000, "reversal": 1000}},
+    "broken": {"terms": ["pixel"], "pixel": {"weight": 1e300}},
+}
+
+
+@pytest.fixture(scope="module")
+def options(tiny_scenes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapt")
+    for name, recipe in PLANTED.items():
+        (folder / f"{name}.yaml").write_text(json.dumps({"detector.type": "fcos", **recipe}))
+    return {
+        "source": tiny_scenes.source,
+        "target": tiny_scenes.target,
+        "val": tiny_scenes.target_val,
+        "out": folder / "run",
+        "preset": "smoke",
+        "steps": STEPS,
+        "candidates": [folder / f"{name}.yaml" for name in PLANTED],
+        "settings": {"batch.micro_batches": 1, "label_free.images": 16},
+    }
+
+
+@pytest.fixture(scope="module")
+def adapted(shared_ray, options):
+    return shiftdet.adapt(**options)
+
+
+def test_the_best_label_free_score_wins_and_planted_candidates_do_not(adapted):
+    entries = {entry.name: entry for entry in adapted.choice.entries}
+    assert set(entries) == {"source_only_strong", *CANDIDATES, *PLANTED}
+    assert entries["source_only_strong"].status == "finished"
+    assert (entries["harmful"].status, entries["harmful"].step) == ("stopped", 100)
+    assert entries["harmful"].midway < entries["source_only_strong"].midway
+    assert entries["broken"].status == "failed" and "loss/pixel" in entries["broken"].error
+    finished = [entry for entry in entries.values() if entry.status == "finished"]
+    assert entries[adapted.choice.chosen].score == max(entry.score for entry in finished) > 0
+
+    for name, entry in entries.items():
+        logged = mlflow_run(adapted.folder / "candidates" / name)
+        assert logged.info.status == entry.status.replace("stopped", "killed").upper()
+        assert logged.data.tags["mlflow.parentRunId"] == mlflow_run(adapted.folder).info.run_id
+    report = (adapted.folder / "report.html").read_text()
+    assert adapted.choice.reason() in report and "broken failed" in report
+
+
+def test_the_result_is_an_ordinary_run_folder(adapted, options):
+    assert_same_weights(adapted.folder, adapted.folder / "candidates" / adapted.choice.chosen)
+    metrics = json.loads((adapted.folder / "metrics.json").read_text())
+    assert metrics["map50"] == adapted.scores.map50
+    assert shiftdet.evaluate(adapted.folder, options["val"]).map50 == pytest.approx(
+        metrics["map50"], abs=0.01
+    )
+    assert metrics["weights"].startswith("the moving average after step")
+    assert load_recipe(adapted.folder / "recipe.yaml").name == adapted.choice.chosen
+    assert len(mlflow_curve(adapted.folder, "loss/total")) == STEPS
+
+    before = snapshot(adapted.folder)
+    assert shiftdet.adapt(**options) == adapted
+    with pytest.raises(ShiftdetError, match="different run"):
+        shiftdet.adapt(**options | {"candidates": []})
+    assert snapshot(adapted.folder) == before
+
+
+def test_a_branch_equals_its_recipe_from_scratch_whatever_the_validation_labels(
+    tiny_scenes, tmp_path
+):
+    fair, (recipe,) = load_candidates(["steered_teacher_fcos"], "smoke", {"steps": 7})
+    cpu, data = Workers.current("cpu"), (tiny_scenes.source, tiny_scenes.target)
+    labelled = read_data(recipe, *data, tiny_scenes.target_val)
+    fit(fair, labelled, tmp_path / "burn_in", cpu, until=3)
+    (start,) = (tmp_path / "burn_in" / "checkpoints").iterdir()
+    fit(recipe, labelled, tmp_path / "branch", cpu, start=start, until=5)
+    fit(recipe, labelled, tmp_path / "branch", cpu, start=start)
+
+    bare = shutil.copytree(tiny_scenes.target / "images", tmp_path / "bare")
+    fit(recipe, read_data(recipe, tiny_scenes.source, bare, None), tmp_path / "scratch", cpu)
+    assert_same_weights(tmp_path / "branch", tmp_path / "scratch")
+
+
+def test_candidates_differ_from_the_fair_model_only_in_their_terms():
+    settings = {"teacher.weight": 2, "strong.blur": 0, "detector.type": "faster_rcnn"}
+    fair, recipes = load_candidates([*CANDIDATES, "daf"], "small", settings)
+    assert not fair.adapts and fair.detector.type == "faster_rcnn"
+    for recipe in recipes:
+        differing = {key for key, value in fair.to_dict().items() if recipe.to_dict()[key] != value}
+        assert differing == {"name", "terms", "label_free"} and recipe.adapts
+    assert recipes[0].terms["teacher"].weight == 2
+
+
+@pytest.mark.parametrize(
+    ("models", "settings", "message"),
+    [
+        (CANDIDATES, {"safe.beta": 5}, "No candidate has the term 'safe'"),
+        (CANDIDATES, {"terms": []}, "--candidate"),
+        (CANDIDATES, {"steps": 2}, "3 steps"),
+        (["swda"], {"detector.type": "faster_rcnn"}, "changes the detector"),
+        (["source_only_strong"], {}, "Two candidates"),
+    ],
+)
+def test_a_mistake_in_the_candidates_is_named(models, settings, message):
+    with pytest.raises(ShiftdetError, match=message):
+        load_candidates(models, "smoke", settings)
