@@ -14,6 +14,7 @@ import stock
 import torch
 from harness import DEVICE, HAS_BF16
 
+from shiftdet.experiments.process import keep_freed_memory
 from shiftdet.training.model import build_detector, place
 from shiftdet.training.predictor import Predictor
 from shiftdet.training.recipe import Recipe
@@ -35,6 +36,7 @@ def ours(name: str, training: bool) -> Callable[[], object]:
     recipe = recipe_of(name)
     if training:
         return harness.our_step(recipe)
+    keep_freed_memory()  # as `shiftdet predict` does
     detector = build_detector(recipe, harness.CLASSES)
     place(detector, DEVICE)
     predictor = Predictor(detector, recipe, ("",) * harness.CLASSES, DEVICE)
@@ -74,13 +76,13 @@ def main() -> None:
     print(harness.describe_machine())
     print(f"{'':44}{'ours, s':>9}{'peer, s':>9}{'peer / ours':>13}")
     for name in sys.argv[1:] or PEERS:
-        # Only training workers get our allocator settings.
         step = harness.measure(ours, name, True, tuned=True)
         predict = harness.measure(ours, name, False, tuned=False)
         for work, mine, training, tuned in (
             ("step", step, True, False),
             ("step, peer tuned too", step, True, True),
             ("predict", predict, False, False),
+            ("predict, peer tuned too", predict, False, True),
         ):
             seconds = harness.measure(peer, name, training, tuned=tuned).seconds
             ratio = seconds / mine.seconds

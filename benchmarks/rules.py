@@ -11,6 +11,7 @@ from collections.abc import Callable
 import harness
 import torch
 
+from shiftdet.training import factored
 from shiftdet.training.model import Model
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.recipe_files import load_recipe, model_names
@@ -32,6 +33,7 @@ def time_rules(name: str, preset: str) -> list[float]:
 def megabytes_reduced(name: str) -> list[float]:
     """What the plain sum and CAGrad hand to all-reduce. It does not depend on the images' size."""
     recipe = recipe_of(name, "full", cagrad=True)
+    factored.MAX_IMAGES = 0  # as on several workers
     step = Step(Model(recipe, harness.CLASSES), Workers(harness.DEVICE))
     step(recipe.total_steps - 1, [harness.synthetic_pair(0, 1, (160, 160))])
     assert step.alignment is not None

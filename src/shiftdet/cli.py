@@ -15,6 +15,7 @@ import click
 
 import shiftdet
 from shiftdet.errors import ShiftdetError
+from shiftdet.experiments.process import keep_freed_memory
 
 INTERRUPTED = 130
 POSITIVE = click.IntRange(min=1)
@@ -212,6 +213,7 @@ def evaluate(run: str, data: str, as_json: bool) -> None:
     from shiftdet.experiments.inference import scores_as_json
     from shiftdet.experiments.terminal import show_scores
 
+    keep_freed_memory()
     scores = shiftdet.evaluate(run, data)
     if as_json:
         click.echo(json.dumps(scores_as_json(scores), indent=2))
@@ -233,6 +235,7 @@ def evaluate(run: str, data: str, as_json: bool) -> None:
 )
 def predict(out: str | None, **options: Any) -> None:
     """Detect objects in an image, a folder or a data set."""
+    keep_freed_memory()
     shiftdet.predict(out=out or (None if options["coco"] else sys.stdout), **options)
 
 

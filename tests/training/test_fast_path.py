@@ -10,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shiftdet.detectors import faster_rcnn
+from shiftdet.detectors.backbone import Halving
+from shiftdet.training import cagrad, factored, wide_layers
 from shiftdet.training import step as step_module
-from shiftdet.training import wide_layers
 from shiftdet.training.step import Step
 from shiftdet.training.workers import Workers
 
@@ -104,3 +105,40 @@ def test_a_cagrad_step_syncs_only_to_suppress_or_to_match(name, expected):
         overrides |= {f"detector.rpn.{phase}_counts": [64, 32] for phase in ("train", "test")}
     step, batch = Step(model_of(name, overrides), Workers.current("cpu")), micro_batch()
     assert syncs_of(lambda: step(5, [batch])) == expected
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "rule", [{}, {"enabled": True}, {"enabled": True, "scope": "all"}], ids=str
+)
+@pytest.mark.parametrize("name", ["daf", "swda"])  # in SWDA, detection alone reaches fc6 and fc7
+def test_factored_gradients_take_the_same_step_as_autograd(name, rule, device, monkeypatch):
+    sgd = {"name": "sgd", "lr": 0.1, "clip": 0.05, "warmup_steps": 0}
+    model = model_of(name, {"cagrad": rule, "optimizer": sgd, "batch.images": 1})
+    for parameter in model.terms.parameters():
+        parameter.data.normal_(std=0.1)
+    plain = Step(copy.deepcopy(model), Workers.current(device))
+    monkeypatch.setattr(wide_layers, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(factored, "BAND", 24)
+    fast = Step(model, Workers.current(device))
+    assert len(fast.factored.weights) == 2 and not plain.factored.weights
+
+    # The conflict is forced, so that both factors differ from one.
+    measure = cagrad.measure_conflict
+    monkeypatch.setattr(cagrad, "measure_conflict", lambda dot, *norms: measure(-dot.abs(), *norms))
+    for number in range(2):
+        batches = [micro_batch(2 * number), micro_batch(2 * number + 1)]
+        torch.testing.assert_close(
+            fast(number, batches), plain(number, batches), rtol=1e-3, atol=1e-7
+        )
+        momenta = ([s.optimizer.state[p] for p in s.parameters.values()] for s in (fast, plain))
+        torch.testing.assert_close(*momenta, rtol=1e-3, atol=1e-7)
+        torch.testing.assert_close(fast.parameters, plain.parameters, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("size", [(6, 8), (7, 9)])
+def test_halving_is_max_pooling(size):
+    values = torch.randn(2, 4, *size).contiguous(memory_format=torch.channels_last)
+    halved = Halving()(values)
+    assert torch.equal(halved, torch.nn.functional.max_pool2d(values, 2))
+    assert halved.is_contiguous(memory_format=torch.channels_last)

@@ -85,4 +85,6 @@ def test_a_full_recipe_takes_a_step_on_the_papers_schedule(name):
     figures = step(drop, [micro_batch(objects=[4], sizes=[(160, 160)])])
     assert type(step.optimizer) is kind
     assert all_finite(figures.values()) and figures["gradient_norm"] > 0
-    assert [name for name, p in step.parameters.items() if p.grad is None] == []
+    assert [name for name, p in step.parameters.items() if p.grad is None] == [
+        *step.factored.weights
+    ]

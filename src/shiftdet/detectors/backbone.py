@@ -8,6 +8,7 @@ import timm
 import torch
 from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from shiftdet.data.batches import Batch
 from shiftdet.detectors.structures import FeatureMap, Features, MapShape
@@ -96,7 +97,7 @@ class Backbone(nn.Module):
         for stage in self.stages:
             try:
                 expected = stage.eval()(probe)
-                freeze_batch_norm_2d(_fold_norms(stage))
+                freeze_batch_norm_2d(_fold_norms(_pool_first(stage)))
                 probe = stage(probe)
             except (RuntimeError, AssertionError, TypeError) as error:
                 raise ShiftdetError(f"{unsupported} {error}") from error
@@ -134,6 +135,31 @@ class FoldedConv(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         weight = self.conv.weight * self.scale.to(self.conv.weight.dtype)
         return self.conv._conv_forward(values, weight, self.shift)
+
+
+class Halving(nn.Module):
+    """2x2 max pooling. Without a gradient, it does not store where each maximum was."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if values.requires_grad or torch.compiler.is_exporting():
+            return F.max_pool2d(values, 2)
+        rows = values[:, :, :-1:2].maximum(values[:, :, 1::2])
+        return rows[..., :-1:2].maximum(rows[..., 1::2])
+
+
+def _pool_first(stage: nn.Module) -> nn.Module:
+    """ReLU and max pooling commute, and after the pooling there is a quarter as much to do."""
+    for (name, first), (next_name, pool) in pairwise(list(stage.named_children())):
+        if type(first) is nn.ReLU and type(pool) is nn.MaxPool2d:
+            halves = (pool.kernel_size, pool.stride, pool.padding, pool.ceil_mode) == (
+                2,
+                2,
+                0,
+                False,
+            )
+            setattr(stage, name, Halving() if halves else pool)
+            setattr(stage, next_name, nn.ReLU(inplace=True))
+    return stage
 
 
 def _fold_norms(module: nn.Module) -> nn.Module:

@@ -1,10 +1,21 @@
-"""Temporary changes to the calling process, which may be someone's notebook."""
+"""Changes to the calling process, which may be someone's notebook."""
 
+import ctypes
 import os
+import platform
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # of glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """For a command's own process, what `PROCESS_ENVIRONMENT` does for a worker. It is lasting."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @contextmanager

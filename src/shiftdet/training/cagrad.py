@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from shiftdet.training.factored import FactoredGradients
 from shiftdet.training.gradients import TaskGradient, chunks, squared_norm
 
 
@@ -39,7 +40,12 @@ def measure_conflict(dot: Tensor, g1_squared: Tensor, g2_squared: Tensor) -> dic
     }
 
 
-def combine(g1: TaskGradient, g2: TaskGradient, settings: CagradSettings) -> dict[str, Tensor]:
+def combine(
+    g1: TaskGradient,
+    g2: TaskGradient,
+    settings: CagradSettings,
+    factored: FactoredGradients | None = None,
+) -> dict[str, Tensor]:
     """Leave tau1 g1 + tau2 g2 (Eq. 11) in `g2`, or in `g1` where only alignment reached.
 
     Both must already be summed over all micro-batches and workers. Unless CAGrad is enabled, the
@@ -56,7 +62,8 @@ def combine(g1: TaskGradient, g2: TaskGradient, settings: CagradSettings) -> dic
     products = torch.zeros(3, dtype=torch.float64, device=device)
     for first, second in pairs:
         products += torch.stack([first.dot(second), first.dot(first), second.dot(second)])
-    dot, g1_squared, g2_squared = products
+    factored = factored or FactoredGradients({})
+    dot, g1_squared, g2_squared = sum(factored.products(unshared=is_literal), products)
     figures = measure_conflict(
         dot, g1_squared + squared_norm(only_g1, device), g2_squared + squared_norm(only_g2, device)
     )
@@ -71,4 +78,5 @@ def combine(g1: TaskGradient, g2: TaskGradient, settings: CagradSettings) -> dic
     for spans, tau in ((only_g1, tau1), (only_g2, tau2)):
         for span in spans:
             span.mul_(tau)
+    factored.scale(tau1, tau2, unshared=is_literal)
     return figures

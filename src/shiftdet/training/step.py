@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shiftdet.adaptation.term import Losses, Term
 from shiftdet.data.batches import Batch
-from shiftdet.training import cagrad, wide_layers
+from shiftdet.training import cagrad, factored, wide_layers
 from shiftdet.training.gradients import TaskGradient, squared_norm
 from shiftdet.training.model import MicroBatch, Model, place, uses_bf16
 from shiftdet.training.optimizer import create_optimizer
@@ -31,11 +31,17 @@ class Step:
             if self.bf16
             and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Conv2d | nn.Linear)
         }
-        self._leaves = self.parameters | self._bf16_weights
         self._wide_layers = wide_layers.find_wide_layers(model)
-        self.detection = TaskGradient(list(self.parameters.values()))
+        is_thin = self.recipe.micro_batches * self.recipe.batch.images <= factored.MAX_IMAGES
+        can_factor = is_thin and workers.size == 1 and self.recipe.optimizer.name == "sgd"
+        self.factored = factored.FactoredGradients(
+            {name: self.parameters[name] for name in self._wide_layers if can_factor}
+        )
+        self._dense = {n: p for n, p in self.parameters.items() if n not in self.factored.weights}
+        self._leaves = {name: self._bf16_weights.get(name, p) for name, p in self._dense.items()}
+        self.detection = TaskGradient(list(self._dense.values()))
         splits = self.recipe.cagrad.measures(0) and self.recipe.aligns
-        self.alignment = TaskGradient(list(self.parameters.values())) if splits else None
+        self.alignment = TaskGradient(list(self._dense.values())) if splits else None
 
     def __call__(self, step: int, batches: Sequence[MicroBatch]) -> dict[str, Tensor]:
         """Take step `step`, counted from 0, on this worker's share of its micro-batches.
@@ -55,11 +61,12 @@ class Step:
             for name, figure in losses.figures.items():
                 figures[name].append(figure.detach())
             del losses, calls  # frees the part of the graph that the first backward pass retained
+        self.factored.settle()
         self.detection.wait()
         overall = {}
         if alignment is not None and any(alignment.reached):
             alignment.wait()
-            conflict = cagrad.combine(alignment, self.detection, self.recipe.cagrad)
+            conflict = cagrad.combine(alignment, self.detection, self.recipe.cagrad, self.factored)
             overall = {f"cagrad/{name}": figure for name, figure in conflict.items()}
         overall["gradient_norm"] = self._update(step)
         for term in self.model.acting_terms(progress).values():
@@ -100,7 +107,9 @@ class Step:
         device = self.workers.device
         _seed(device, self.recipe.seed, batch.number)
         inputs = (batch.source.to(device), batch.target and batch.target.to(device), progress)
-        detached = {name: self._leaves[name].detach() for name in self._wide_layers}
+        detached = {
+            n: self._bf16_weights.get(n, self.parameters[n]).detach() for n in self._wide_layers
+        }
         with self._autocast():
             return torch.func.functional_call(
                 self.model, self._bf16_weights | detached, inputs, tie_weights=False
@@ -132,12 +141,16 @@ class Step:
         inputs: list[Any] = [*self._leaves.values(), *(call.output for call in calls)]
         found = torch.autograd.grad(loss, inputs, retain_graph=retain, allow_unused=True)
         gradient.add(found[: len(self._leaves)])
-        for name, left, right in wide_layers.factors(calls, found[len(self._leaves) :]):
+        of_outputs = found[len(self._leaves) :]
+        if self.factored.weights:
+            self.factored.add(calls, of_outputs, is_alignment=gradient is self.alignment)
+            return
+        for name, left, right in wide_layers.factors(calls, of_outputs):
             gradient.add_product(list(self._leaves).index(name), left, right)
 
     def _update(self, step: int) -> Tensor:
         """Clip the combined gradient and apply it. Returns its norm before clipping."""
-        parameters = list(self.parameters.values())
+        parameters = list(self._dense.values())
         pending, spans = [True] * len(parameters), []
         self.optimizer.zero_grad()
         for gradient in filter(None, (self.detection, self.alignment)):
@@ -145,7 +158,8 @@ class Step:
             spans += gradient.spans(chosen)
             for index in np.flatnonzero(chosen):
                 parameters[index].grad, pending[index] = gradient.views[index], False
-        norm = squared_norm(spans, self.workers.device).sqrt()
+        norm = sum(self.factored.squared_norms(), squared_norm(spans, self.workers.device)).sqrt()
+        factor: Tensor | float = 1.0
         if self.recipe.optimizer.clip:
             factor = (self.recipe.optimizer.clip / norm).clamp(max=1).float()
             for span in spans:
@@ -153,6 +167,7 @@ class Step:
         for group in self.optimizer.param_groups:
             group["lr"] = self.recipe.learning_rate(step) * group["lr_factor"]
         self.optimizer.step()
+        self.factored.apply(self.optimizer, factor, torch.bfloat16 if self.bf16 else torch.float32)
         return norm
 
 
