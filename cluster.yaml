@@ -62,7 +62,7 @@ worker_setup_commands:
 
 head_start_ray_commands:
   # Workers get the head's own image. Ray's role for the head may not read the parameter above.
-  - sed -i "s|resolve:ssm:[^\"]*|$(cloud-init query -f '{{ds.meta_data.ami_id}}')|g" ~/ray_bootstrap_config.yaml
+  - sed -i "s|[r]esolve:ssm:[a-z0-9_./-]*|$(cloud-init query -f '{{ds.meta_data.ami_id}}')|g" ~/ray_bootstrap_config.yaml
   - bash ~/shiftdet-code/pipelines/node.sh start head
 worker_start_ray_commands:
   - *mount

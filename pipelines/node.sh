@@ -22,6 +22,8 @@ install() {
     printf 'export PATH=%q:$PATH\n' "$project/.venv/bin"
     printf 'export %q\n' RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 "HF_HOME=$storage/huggingface" \
       "SHIFTDET_DATA_ROOT=$storage/data" "SHIFTDET_OUT=$storage/runs/reproduce" "$@"
+    # Gloo would use the host name's address, which Ubuntu maps to loopback.
+    awk '$2 == "00000000" { print "export GLOO_SOCKET_IFNAME=" $1; exit }' /proc/net/route
   } > "$environment"
   # Ray's commands run in a shell that reads this file.
   grep -qsF "$environment" ~/.bashrc || printf '\n. %q\n' "$environment" >> ~/.bashrc

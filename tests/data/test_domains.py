@@ -132,7 +132,7 @@ def test_validation_images_that_were_trained_on_are_noted(source, tmp_path):
 )
 def test_scenarios_read_the_archives_as_they_unpack(name, classes, sizes, data_root):
     scenario = SCENARIOS[name]
-    scenario.require(data_root)
+    assert not scenario.missing(data_root)
     domains = read_domains(*scenario.locations(data_root), scenario.settings)
     assert [len(domains.source), len(domains.target), len(domains.val)] == sizes
     assert len(domains.source.classes) == classes
@@ -190,9 +190,7 @@ def test_a_missing_archive_is_named_with_its_layout(folder, location, archive, d
     message = f"{archive} in .*, so that it holds .*{folder.rpartition('/')[2]}"
     with pytest.raises(ShiftdetError, match=message):
         read_domains(f"{root}/{location}", None, None)
-    with pytest.raises(ShiftdetError, match=message):
-        for scenario in SCENARIOS.values():
-            scenario.require(root)
+    assert {a.name for scenario in SCENARIOS.values() for a in scenario.missing(root)} == {archive}
 
 
 def test_images_that_a_coco_file_does_not_list_are_noted(source, tmp_path):

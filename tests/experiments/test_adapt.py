@@ -95,13 +95,18 @@ def test_a_branch_equals_its_recipe_from_scratch_whatever_the_validation_labels(
 
 
 def test_candidates_differ_from_the_fair_model_only_in_their_terms():
+    with pytest.raises(ShiftdetError, match=r"--set detector\.type=faster_rcnn"):
+        load_candidates(["teacher_rcnn"], "small", {})
     settings = {"teacher.weight": 2, "strong.blur": 0, "detector.type": "faster_rcnn"}
     fair, recipes = load_candidates([*CANDIDATES, "daf"], "small", settings)
     assert not fair.adapts and fair.detector.type == "faster_rcnn"
     for recipe in recipes:
         differing = {key for key, value in fair.to_dict().items() if recipe.to_dict()[key] != value}
         assert differing == {"name", "terms", "label_free"} and recipe.adapts
-    assert recipes[0].terms["teacher"].weight == 2
+    assert (recipes[0].name, recipes[0].terms["teacher"].weight) == (
+        "steered_teacher_faster_rcnn",
+        2,
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import copy
 import csv
+import json
+import re
 import shutil
 import tomllib
 from collections import Counter
@@ -9,13 +11,14 @@ from statistics import fmean
 import pytest
 import yaml
 from commands import mlflow_run, mlflow_runs, snapshot
-from layouts import write_benchmarks
+from layouts import SCENE, write_benchmarks, write_coco
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 import shiftdet
 from shiftdet.data.scenarios import SCENARIOS
 from shiftdet.errors import ShiftdetError
-from shiftdet.experiments.plan import Plan, benchmark_pairs
+from shiftdet.experiments import cluster
+from shiftdet.experiments.plan import Pair, Plan, benchmark_pairs
 from shiftdet.experiments.search_space import load_space
 from shiftdet.experiments.studies import load_studies, load_variants
 
@@ -101,6 +104,7 @@ def test_a_study_runs_from_the_benchmarks_own_layouts(shared_ray, tmp_path):
     )
     assert kitti["Oracle FCOS"]["mean"] == sim10k["Oracle FCOS"]["mean"] != ""
     assert {row["is_reproduction"] for row in kitti.values()} == {"False"}
+    assert "other numbers of images" in kitti["Oracle FCOS"]["our_data"]
     assert "not a reproduction" in (out / "report.html").read_text()
     assert mlflow_run(out / "studies" / "csda_table_2").info.status == "FAILED"
 
@@ -170,3 +174,29 @@ def test_the_cluster_files_pass_rays_schema_and_share_their_setup():
     assert aws["auth_mode"] == lab["auth_mode"] == "token"
     assert aws["available_node_types"]["gpu"]["min_workers"] == 0
     assert "SHIFTDET_PRESET=full" in lab["head_setup_commands"][0]
+
+
+def test_a_head_without_a_gpu_plans_for_the_gpus_that_it_can_start(
+    shared_ray, tmp_path, monkeypatch
+):
+    aws = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    pattern = re.search(r"s\|(.*?)\|", aws["head_start_ray_commands"][0])[1]
+    launched, images = re.subn(pattern, "ami-1", json.dumps(prepare_config(aws)))
+    (tmp_path / cluster.LAUNCH_FILE).write_text(launched)
+    assert images == 2 and "resolve:ssm:/" not in launched
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_ADDRESS", "auto")  # not used, because this process has its Ray already
+    capacity = cluster.capacity()
+    assert (capacity.slots, capacity.default_preset) == (16, "full")
+    assert capacity.share(16) == {"GPU": 1, "CPU": 8}
+
+
+def test_an_oracle_is_scored_on_the_sources_classes(tmp_path):
+    cars = {name: [box for box in boxes if box[0] == "car"] for name, boxes in SCENE.items()}
+    source, target = write_coco(tmp_path / "cars", cars, ["car"]), write_coco(tmp_path / "all")
+    pair = Pair("", "own", *map(str, (source, target, target)))
+    plan = Plan(tmp_path, dict.fromkeys(SCENARIOS, pair), "smoke", 1, {})
+    domains = plan.prepare(plan.runs("cityscapes_to_foggy", "oracle_fcos")[0]).domains
+    assert domains.source.classes == domains.val.classes == ("car",)
+    assert domains.source.location == str(target)

@@ -27,6 +27,7 @@ SIDE_MULTIPLE = 16  # few shapes keep the kernel caches warm
 @dataclass(frozen=True, kw_only=True)
 class RescaleSettings(TermSettings):
     aligns: ClassVar[bool] = False
+    precedes: ClassVar[tuple[str, ...]] = ("restyle", "strong")
 
     start: float = 0.25  # the estimate is made once, and needs a detector that works
     min_score: float = 0.4

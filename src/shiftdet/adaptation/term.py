@@ -44,7 +44,7 @@ class Seen:
 
     source: View
     target: View
-    plain_source: Batch  # before any term's `augment`
+    plain_source: Batch  # before any `augment` that changes pixels alone
     plain_target: Batch
     progress: float  # the share of the run that is done
     terms: Mapping[str, "Term"]

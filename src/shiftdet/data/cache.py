@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,6 +9,9 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from shiftdet.atomic import replacing
+from shiftdet.errors import ShiftdetError
 
 VERSION = 2  # Raise it whenever a reader's result changes: older entries are then passed over.
 SLOW_SECONDS = 0.5
@@ -52,16 +54,14 @@ class Entry:
 
     def save(self, table: pa.Table) -> None:
         # A full or read-only cache folder costs time on the next read, and nothing else.
-        with suppress(OSError):
+        with suppress(OSError, ShiftdetError):
             self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             write_parquet(table, self.path)
 
 
 def write_parquet(table: pa.Table, path: Path) -> None:
     """Write whole or not at all, since other processes may be reading."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        draft = Path(scratch, path.name)
+    with replacing(path) as file:
         pq.write_table(
-            table, draft, use_dictionary=False, write_page_checksum=True, row_group_size=10_000
+            table, file, use_dictionary=False, write_page_checksum=True, row_group_size=10_000
         )
-        draft.replace(path)

@@ -6,7 +6,6 @@ from pathlib import Path
 from shiftdet.data import archives
 from shiftdet.data.archives import Archive
 from shiftdet.data.dataset import DataSettings
-from shiftdet.errors import ShiftdetError
 
 # Benchmarks differ in how they treat KITTI's vans. Ignored, they count neither way.
 CARS = DataSettings(classes=["car"], ignore=["van"])
@@ -23,6 +22,7 @@ class Scenario:
     source: str  # Locations, relative to the data root.
     target: str
     val: str
+    images: tuple[int, int, int]  # Published, for each of the three.
     archives: tuple[Archive, ...]
     settings: DataSettings = field(default_factory=DataSettings)
 
@@ -33,12 +33,6 @@ class Scenario:
     def missing(self, data_root: Path) -> list[Archive]:
         return [archive for archive in self.archives if not archive.is_unpacked(data_root)]
 
-    def require(self, data_root: Path) -> None:
-        """Raise, naming each archive that is not unpacked and where it goes."""
-        if missing := self.missing(data_root):
-            advice = " ".join(archive.advice(data_root / archive.folder) for archive in missing)
-            raise ShiftdetError(f"{self.title} lacks data. {advice}")
-
 
 SCENARIOS = {
     "cityscapes_to_foggy": Scenario(
@@ -46,6 +40,7 @@ SCENARIOS = {
         source="cityscapes:train",
         target="cityscapes:train-foggy-0.02",
         val="cityscapes:val-foggy-0.02",
+        images=(2975, 2975, 500),
         archives=(*CITYSCAPES, archives.FOGGY_IMAGES),
     ),
     "cityscapes_to_bdd100k": Scenario(
@@ -53,6 +48,7 @@ SCENARIOS = {
         source="cityscapes:train",
         target="bdd100k:train-daytime",
         val="bdd100k:val-daytime",
+        images=(2975, 36728, 5258),
         archives=(*CITYSCAPES, archives.BDD_IMAGES, archives.BDD_LABELS),
         settings=DataSettings(classes=BDD_CLASSES),
     ),
@@ -61,6 +57,7 @@ SCENARIOS = {
         source="sim10k:all",
         target="cityscapes:train",
         val="cityscapes:val",
+        images=(10000, 2975, 500),
         archives=(archives.SIM10K_IMAGES, archives.SIM10K_LABELS, *CITYSCAPES),
         settings=CARS,
     ),
@@ -69,6 +66,7 @@ SCENARIOS = {
         source="kitti:train",
         target="cityscapes:train",
         val="cityscapes:val",
+        images=(7481, 2975, 500),
         archives=(*KITTI, *CITYSCAPES),
         settings=CARS,
     ),
@@ -78,6 +76,7 @@ SCENARIOS = {
         source="cityscapes:train",
         target="kitti:train",
         val="kitti:train",
+        images=(2975, 7481, 7481),
         archives=(*CITYSCAPES, *KITTI),
         settings=CARS,
     ),

@@ -24,6 +24,7 @@ from shiftdet.detectors.structures import (
     Detections,
     Features,
     Instances,
+    at_most,
     flatten_map,
     masked_mean,
     take,
@@ -180,7 +181,7 @@ class Fcos(Detector[FcosOutputs]):
         best, start = [], 0
         for level in outputs.features.levels:
             length = level.values.shape[2] * level.values.shape[3] * self.classes
-            count = torch.sym_min(self.settings.candidates, length)
+            count = at_most(self.settings.candidates, length)
             best.append(start + scores[:, start : start + length].topk(count).indices)
             start += length
         chosen = torch.cat(best, dim=1)

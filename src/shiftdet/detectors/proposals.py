@@ -10,7 +10,7 @@ from torchvision.ops import nms
 from shiftdet.data.batches import Truth
 from shiftdet.detectors import boxes
 from shiftdet.detectors.detector import initialise
-from shiftdet.detectors.structures import FeatureMap, flatten_map, masked_mean, take
+from shiftdet.detectors.structures import FeatureMap, at_most, flatten_map, masked_mean, take
 from shiftdet.settings import require_positive
 
 POSITIVE_IOU, NEGATIVE_IOU, NMS_IOU = 0.7, 0.3, 0.7
@@ -90,7 +90,7 @@ class ProposalNetwork(nn.Module):
 @torch.no_grad()
 def propose(scored: AnchorScores, sizes: Tensor, counts: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """The best boxes after suppression, padded to [B, R, 4], and which rows are filled."""
-    before, after = (torch.sym_min(count, scored.logits.shape[1]) for count in counts)
+    before, after = (at_most(count, scored.logits.shape[1]) for count in counts)
     top = scored.logits.masked_fill(~scored.valid, -torch.inf).topk(before)
     found = boxes.decode(take(scored.deltas, top.indices), take(scored.anchors, top.indices))
     found = boxes.clip(found, sizes)

@@ -79,6 +79,11 @@ def take(values: Tensor, indices: Tensor) -> Tensor:
     return values.gather(1, spread)
 
 
+def at_most(count: int, length: int) -> int:
+    """`min`, which an exported graph computes anew for each size of image."""
+    return torch.sym_min(count, length)  # type: ignore[return-value]
+
+
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """The mean where `mask` holds, or zero if that is nowhere."""
     return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shiftdet.atomic import replacing
-from shiftdet.errors import ShiftdetError
+from shiftdet.errors import Diverged, ShiftdetError
 from shiftdet.evaluation.metrics import Scores
 from shiftdet.experiments import cluster
 from shiftdet.experiments.candidates import CANDIDATES, load_candidates, stage_end
@@ -109,7 +109,7 @@ class _Contest:
             self.fair, folder=folder / "burn_in", until=stage_end(self.fair.recipe, 1)
         )
         self.mirrors: dict[Path, Mirror] = {}
-        self.errors: dict[Path, str] = {}
+        self.errors: dict[Path, ShiftdetError] = {}
 
     def hold(self) -> None:
         say("Stage 1 of 3: the burn-in, on the source alone.")
@@ -144,9 +144,10 @@ class _Contest:
         if pending := [run for run in runs if not _has_reached_its_end(run)]:
             queue = Queue(pending, len(pending), len(runs), self._mirror, self._ended)
             run_queue(queue, self.folder, self.workers, self.capacity)
-        for needed in (self.burn_in, self.fair):
-            if needed.folder in self.errors:
-                raise ShiftdetError(self.errors[needed.folder])
+        # A candidate that diverges has lost. One that met a full disk must get another go.
+        for folder, error in self.errors.items():
+            if not isinstance(error, Diverged) or folder in (self.burn_in.folder, self.fair.folder):
+                raise ShiftdetError(f"{folder.name}: {error}")
 
     def _mirror(self, run: Run) -> Mirror:
         if run.folder not in self.mirrors:
@@ -155,7 +156,7 @@ class _Contest:
             )
         return self.mirrors[run.folder]
 
-    def _ended(self, run: Run, error: str | None) -> None:
+    def _ended(self, run: Run, error: ShiftdetError | None) -> None:
         if error:
             self.errors[run.folder] = error
         outcome = (
@@ -176,7 +177,7 @@ class _Contest:
     def _entry(self, run: Run) -> Entry:
         entry = Entry(name=run.recipe.name, terms=tuple(run.recipe.terms), status="failed")
         if run.folder in self.errors:
-            return replace(entry, error=self.errors[run.folder])
+            return replace(entry, error=str(self.errors[run.folder]))
         rows = self._rows(run)
         row = selected(rows) if run.recipe.label_free.use == "select" else rows[-1]
         return replace(

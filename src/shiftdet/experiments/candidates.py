@@ -48,9 +48,16 @@ def load_candidates(
     fair = load(FAIR, {"evaluations": STAGES, "label_free.use": "log"})
     require(fair.total_steps >= STAGES, f"`adapt` needs {STAGES} steps or more.")
     require(fair.label_free.use != "never", "`adapt` chooses by the label-free score.")
-    recipes = [
-        _branch(fair, load(model, {"detector.type": fair.detector.type})) for model in models
-    ]
+    kind, recipes = fair.detector.type, []
+    for model in models:
+        written = load_recipe(model, preset).detector.type
+        require(
+            written == kind or model in CANDIDATES,
+            f"The candidate {model} is for {written}, and the burn-in is of {kind}. "
+            f"Add --set detector.type={written}.",
+        )
+        own = load(model, {"detector.type": kind})
+        recipes.append(_branch(fair, replace(own, name=own.name.replace(written, kind))))
     require(
         not unused,
         f"No candidate has the term {min(unused, default='')!r}, so it takes no settings.",

@@ -7,6 +7,7 @@ import signal
 import site
 import socket
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,14 +17,17 @@ from unittest.mock import patch
 
 import ray
 import torch
-from ray._private import ray_constants, services, state, utils
+import yaml
+from ray._private import ray_constants, services, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments.process import environment, environment_defaults, keeping_handler
+from shiftdet.experiments.terminal import say
 from shiftdet.training.workers import PROCESS_ENVIRONMENT
 
-UNLIMITED_NODES = 10_000
+LAUNCH_FILE = "ray_bootstrap_config.yaml"
+JOINING_SECONDS = 900  # after `ray up`; a machine that is missing then is taken to be down
 WORKER_ENVIRONMENT = {**PROCESS_ENVIRONMENT, "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
 
 
@@ -93,7 +97,7 @@ def _private_ray() -> Iterator[None]:
     }
     with tempfile.TemporaryDirectory(prefix="shiftdet-") as home:
         # Unless it finds this file at home, Ray asks the cloud metadata services where it runs.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        Path(home, LAUNCH_FILE).write_text("{}")
         for_services = {
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),  # keeps `pip install --user` packages importable
@@ -176,14 +180,34 @@ def capacity() -> Capacity:
     """What `connected` will offer, found without starting a Ray."""
     if _is_local() and not ray.is_initialized():
         return Capacity((Nodes(_cores(), _gpus()),))
+    # `ray up` leaves the cluster file on the head. Ray has no call that tells how far it can scale.
+    launched = Path.home() / LAUNCH_FILE
+    config = yaml.safe_load(launched.read_bytes()) if not _is_local() and launched.exists() else {}
+    kinds = config.get("available_node_types", {}).values()
     with connected():
-        live = tuple(_nodes(node["Resources"], 1) for node in ray.nodes() if node["Alive"])
-        config = state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    scaled = tuple(_nodes(group.resources, group.max_count) for group in groups if group.max_count)
+        if fewest := sum(kind.get("min_workers", 0) for kind in kinds):
+            _await_nodes(1 + fewest, deadline=launched.stat().st_mtime + JOINING_SECONDS)
+        live = tuple(_nodes(resources, 1) for resources in _live_nodes())
+    most = config.get("max_workers", 0)
+    scaled = tuple(
+        _nodes(kind.get("resources", {}), min(kind.get("max_workers", most), most))
+        for kind in kinds
+    )
+    scaled = tuple(nodes for nodes in scaled if nodes.machines)
     return max(Capacity(live), Capacity(scaled), key=lambda size: (size.gpus, size.slots))
 
 
+def _live_nodes() -> list[Mapping[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _await_nodes(count: int, deadline: float) -> None:
+    """`ray up` returns before the workers have joined, and they may hold all the GPUs."""
+    if len(_live_nodes()) < count and time.time() < deadline:
+        say(f"Waiting for the cluster's {count} machines to join.")
+    while len(_live_nodes()) < count and time.time() < deadline:
+        time.sleep(2)
+
+
 def _nodes(resources: Mapping[str, float], machines: int) -> Nodes:
-    cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
-    return Nodes(cpus, gpus, UNLIMITED_NODES if machines < 0 else machines)
+    return Nodes(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), machines)

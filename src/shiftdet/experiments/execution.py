@@ -24,7 +24,7 @@ from ray.train import (
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _TorchBackend
 
-from shiftdet.errors import ShiftdetError
+from shiftdet.errors import Diverged, ShiftdetError
 from shiftdet.experiments.folders import MANIFEST
 from shiftdet.experiments.process import keeping_handler
 
@@ -86,7 +86,8 @@ def fit_on_workers(run: "Run", workers: int, share: Mapping[str, float]) -> None
             trainer.fit()
         except ControllerError as error:
             if isinstance(error.controller_failure, ShiftdetError):
-                raise ShiftdetError(str(error.controller_failure)) from None
+                kind = Diverged if isinstance(error.controller_failure, Diverged) else ShiftdetError
+                raise kind(str(error.controller_failure)) from None
             raise
         except WorkerGroupError as error:
             cause = next(iter(error.worker_failures.values()))

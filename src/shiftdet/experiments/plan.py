@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from shiftdet.data.classes import select_classes
 from shiftdet.data.dataset import Domains
+from shiftdet.data.reading import read_dataset
 from shiftdet.data.scenarios import SCENARIOS
 from shiftdet.experiments.runs import Run, read_data
 from shiftdet.experiments.studies import load_studies, load_variants
@@ -48,6 +50,7 @@ class PlannedRun:
     recipe: Recipe
     data: tuple[str, str | None, str]  # source, target and validation
     obstacle: str | None  # why it cannot be trained
+    classes_of: str | None = None  # an oracle on your own pair learns the source's classes
 
 
 class Plan:
@@ -86,9 +89,10 @@ class Plan:
         if variant.oracle and not pair.has_target_labels:
             obstacle = "no target labels"
         key = json.dumps([recipe.to_dict() | {"name": None}, data, obstacle])
+        classes_of = pair.source if variant.oracle and not pair.name else None
         stem = f"{pair.name}-{name}".lstrip("-")
         runs = [
-            PlannedRun(f"{stem}-seed{seed}", replace(recipe, seed=seed), data, obstacle)
+            PlannedRun(f"{stem}-seed{seed}", replace(recipe, seed=seed), data, obstacle, classes_of)
             for seed in self._seeds
         ]
         self._cells[pair.name, name] = self._distinct.setdefault(key, runs)
@@ -124,7 +128,13 @@ class Plan:
 
     def prepare(self, run: PlannedRun) -> Run:
         """Reads the run's data, once for all the runs that share it."""
-        key = repr((run.data, run.recipe.data))
+        key, (source, target, val) = repr((run.data, run.recipe.data, run.classes_of)), run.data
         if key not in self._domains:
-            self._domains[key] = read_data(run.recipe, *run.data)
+            domains = read_data(run.recipe, run.classes_of or source, target, val)
+            if run.classes_of:
+                labelled = select_classes(
+                    read_dataset(source, run.recipe.data), domains.source.classes
+                )
+                domains = replace(domains, source=labelled)
+            self._domains[key] = domains
         return Run(run.recipe, self._domains[key], self.folder_of(run))

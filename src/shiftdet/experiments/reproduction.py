@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shiftdet.data.dataset import DataSettings
 from shiftdet.data.reading import read_dataset
 from shiftdet.data.scenarios import SCENARIOS
 from shiftdet.data.scenes import scenes_in, write_scenes
@@ -14,7 +15,7 @@ from shiftdet.experiments import cluster
 from shiftdet.experiments.folders import METRICS, claim
 from shiftdet.experiments.plan import Pair, Plan, PlannedRun, benchmark_pairs
 from shiftdet.experiments.results import read_result
-from shiftdet.experiments.runs import Run
+from shiftdet.experiments.runs import Run, data_settings
 from shiftdet.experiments.scheduling import Queue, run_queue
 from shiftdet.experiments.study_results import write_studies
 from shiftdet.experiments.terminal import points, say
@@ -55,7 +56,7 @@ def reproduce(
     require(1 <= seeds <= MAX_SEEDS, f"--seeds must be 1 to {MAX_SEEDS}, not {seeds}.")
     require("seed" not in (settings or {}), "The seeds count from 0. Set how many with --seeds.")
     folder, capacity = Path(out).resolve(), cluster.capacity()
-    pairs = _pairs(folder, data_root, (source, target, val))
+    pairs = _pairs(folder, data_root, (source, target, val), data_settings(settings or {}))
     plan = Plan(folder, pairs, preset or capacity.default_preset, seeds, settings or {})
     chosen = plan.choose([only] if isinstance(only, str) else only)
     require(chosen, f"No study among {', '.join(only)} has one of the models named with it.")
@@ -82,21 +83,24 @@ def reproduce(
     return _state(plan, chosen)
 
 
-def _pairs(folder: Path, data_root: str | Path | None, own: tuple[Any, ...]) -> dict[str, Pair]:
+def _pairs(
+    folder: Path, data_root: str | Path | None, own: tuple[Any, ...], settings: DataSettings
+) -> dict[str, Pair]:
     """Your own pair wins over a data root, which a cluster sets for every command."""
     if any(own):
         require(all(own), "Your own pair needs all three of --source, --target and --val.")
         source, target, val = map(str, own)
         require(
-            read_dataset(val).labelled, f"The studies are scored on --val, and {val} has no labels."
+            read_dataset(val, settings).labelled,
+            f"The studies are scored on --val, and {val} has no labels.",
         )
-        labelled = read_dataset(target).labelled
+        labelled = read_dataset(target, settings).labelled
         pair = Pair("", f"{source} to {target}", source, target, val, has_target_labels=labelled)
     elif data_root:
         return benchmark_pairs(Path(data_root).expanduser().resolve())
     else:
         scenes = scenes_in(folder / "scenes")
-        pair = Pair("", SCENES, *map(str, (scenes.source, scenes.target, scenes.target_val)))
+        pair = Pair("", SCENES, str(scenes.source), str(scenes.target), str(scenes.target_val))
     return dict.fromkeys(SCENARIOS, pair)
 
 
@@ -198,11 +202,11 @@ class _StudyLog:
         for study in studies:
             self._follow(run, study, "FINISHED")
 
-    def ended(self, run: Run, error: str | None) -> None:
+    def ended(self, run: Run, error: ShiftdetError | None) -> None:
         if error:
-            self.errors[run.folder.name] = error
+            self.errors[run.folder.name] = str(error)
             say(f"{run.folder.name}  failed: {error}")
             return
         self.finished(run, self.studies_of[run.folder][1:])
         scores = read_result(run.folder).scores
-        say(f"{run.folder.name}  AP50 {points(scores and scores.map50)}")
+        say(f"{run.folder.name}  AP50 {points(scores.map50 if scores else None)}")

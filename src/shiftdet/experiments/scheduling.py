@@ -16,7 +16,7 @@ from ray import tune
 from ray.tune.schedulers import TrialScheduler
 
 from shiftdet.adaptation.catalogue import TERMS
-from shiftdet.errors import ShiftdetError
+from shiftdet.errors import Diverged, ShiftdetError
 from shiftdet.experiments.cluster import Capacity
 from shiftdet.experiments.execution import RESTARTS, fit_here, fit_on_workers, ray_storage
 from shiftdet.experiments.process import environment_defaults, keeping_handler
@@ -44,7 +44,7 @@ class Queue:
     # queue must give the same weights as an undisturbed one.
     planned: int
     mirror: Callable[[Run], Mirror]  # called as a run starts
-    ended: Callable[[Run, str | None], None]  # with the error, if there was one
+    ended: Callable[[Run, ShiftdetError | None], None]  # with the error, if there was one
     objective: str = ""  # the history's key that a `scheduler` stops runs by
 
 
@@ -93,7 +93,7 @@ def run_queue(
         with progress(queue.left, dispatcher.poll):
             tuner.fit()
     # Tune answers Ctrl-C by stopping its trials and returning.
-    if dispatcher.running or next(dispatcher.pending, None):
+    if dispatcher.running or next(dispatcher.pending, None) is not None:
         raise KeyboardInterrupt
 
 
@@ -124,8 +124,11 @@ def _run_trial(run: Run, workers: int, share: Mapping[str, float], objective: st
         if run.trained:
             finish(run)
         tune.report({"step": run.last_step})  # Tune prints a line about a trial with no report
+    except torch.AcceleratorError:
+        raise  # it would fail every later run in this process too, so Tune must replace that
     except Exception as error:  # not raised, or Tune would retry it as it does a lost process
-        tune.report({"error": str(error) if isinstance(error, ShiftdetError) else repr(error)})
+        message = str(error) if isinstance(error, ShiftdetError) else repr(error)
+        tune.report({"error": message, "diverged": isinstance(error, Diverged)})
 
 
 def _in_background(run: Run, workers: int, share: Mapping[str, float]) -> Future[None]:
@@ -168,7 +171,7 @@ class _Dispatcher(tune.search.Searcher):
             try:
                 claim.enter_context(run.claimed())
             except ShiftdetError as error:
-                self._end(run, str(error))
+                self._end(run, error)
                 continue
             reference, tail = ray.put(run), HistoryTail(run.folder)
             self.running[trial_id] = _Running(run, reference, claim, self.queue.mirror(run), tail)
@@ -179,16 +182,17 @@ class _Dispatcher(tune.search.Searcher):
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
         running = self.running.pop(trial_id)
-        lost = f"Its process died {RESTARTS + 1} times. It may have run out of memory."
+        lost = f"Its process died {RESTARTS + 1} times: out of memory, perhaps, or a faulty GPU."
         message = lost if error else (result or {}).get("error")
         if running.run.finished:
             running.mirror.status, message = "FINISHED", None
         elif message or running.run.until is None:  # a run that pauses may go on
             running.mirror.status = "FAILED" if message else "KILLED"
-        self._end(running.run, message)
+        kind = Diverged if (result or {}).get("diverged") else ShiftdetError
+        self._end(running.run, kind(message) if message else None)
         running.claim.close()
 
-    def _end(self, run: Run, error: str | None) -> None:
+    def _end(self, run: Run, error: ShiftdetError | None) -> None:
         self.ended += 1
         self.queue.ended(run, error)
 

@@ -1,5 +1,7 @@
 """Gathering the runs' results for the studies' tables and figures."""
 
+import json
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -39,9 +41,24 @@ def write_studies(plan: Plan, errors: Mapping[str, str]) -> None:
 
 
 def _setting(plan: Plan, scenario: str) -> Setting:
-    return Setting(
-        plan.pairs[scenario].title, SCENARIOS[scenario].title, plan.preset, flatten(plan.settings)
-    )
+    pair, benchmark = plan.pairs[scenario], SCENARIOS[scenario]
+    title = pair.title
+    if pair.name and not _is_whole(plan, scenario):
+        title += ", with other numbers of images than the published ones"
+    return Setting(title, benchmark.title, plan.preset, flatten(plan.settings))
+
+
+def _is_whole(plan: Plan, scenario: str) -> bool:
+    """Whether the finished runs had the benchmark's images. Its releases differ by a few."""
+    published = dict(zip(("source", "target", "val"), SCENARIOS[scenario].images, strict=True))
+    for path in plan.folder.glob(f"runs/{scenario}-*/{METRICS}"):
+        wanted = published | (
+            {"source": published["target"]} if "oracle" in path.parent.name else {}
+        )
+        for role, data in json.loads(path.read_bytes())["data"].items():
+            if not math.isclose(data["images"], wanted[role], rel_tol=0.01):
+                return False
+    return True
 
 
 class _Results:

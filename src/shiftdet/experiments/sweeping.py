@@ -25,8 +25,8 @@ def run_trials(
 ) -> None:
     trials: dict[Path, Trial] = {}
 
-    def end(trial: Trial, error: str | None) -> None:
-        result = sweep.end(trial, error)
+    def end(trial: Trial, error: ShiftdetError | None) -> None:
+        result = sweep.end(trial, str(error) if error else None)
         outcome = result.error or points(result.score)
         say(f"{trial.name}  {show_settings(trial.settings)}  {result.status}: {outcome}")
 
@@ -36,7 +36,7 @@ def run_trials(
             try:
                 yield sweep.prepare(trial)
             except ShiftdetError as error:  # drawn values may be wrong only in combination
-                end(trial, str(error))
+                end(trial, error)
 
     queue = Queue(
         runs(),

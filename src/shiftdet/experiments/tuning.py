@@ -68,14 +68,15 @@ def tune(
     capacity = cluster.capacity()
     capacity.share(workers)
     plan = _Plan(search, preset, capacity.default_preset, (source, target, val))
-    if val is None or not read_dataset(val).labelled:
-        require(target is not None, "A sweep ranks its trials on --target, or on a labelled --val.")
-        plan.space = search = replace(search, set={"label_free.use": "log", **search.set})
     try:
         search.check()
         probes = [plan.recipe(point) for point in search.probes()]
     except ShiftdetError as error:
         raise ShiftdetError(f"Search space {space}: {error}") from None
+    if val is None or not read_dataset(val, probes[0].data).labelled:
+        require(target is not None, "A sweep ranks its trials on --target, or on a labelled --val.")
+        plan.space = search = replace(search, set={"label_free.use": "log", **search.set})
+        probes = [plan.recipe(point) for point in search.probes()]
     base = plan.run(plan.recipe({}), Path(out).resolve())
     for recipe in probes:
         _check(plan.run(recipe, base.folder), search, workers)

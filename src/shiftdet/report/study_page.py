@@ -41,7 +41,8 @@ def write_study_report(
         "studies.html",
         title="The CAGrad and CSDA studies",
         notes=(),
-        setting=settings[0],
+        # The one that is furthest from the papers' speaks for all.
+        setting=min(settings, key=lambda setting: setting.data == setting.published_data),
         on_benchmarks=all(setting.data == setting.published_data for setting in settings),
         sections=sections,
         pictures=pictures,

@@ -145,7 +145,13 @@ class _Parts:
         for outcome in outcomes:
             if outcome.scores:
                 spreads = {part: Spread.of(self.values(outcome, part)) for part in ours}
-                our_rows.append([outcome.name, "ours", *(s.as_score() for s in spreads.values())])
+                our_rows.append(
+                    [
+                        outcome.name,
+                        f"ours, {outcome.variant}",
+                        *(s.as_score() for s in spreads.values()),
+                    ]
+                )
                 both.append(our_rows[-1])
                 records += [_record(outcome, setting, s, None, part) for part, s in spreads.items()]
             if outcome.published_parts:

@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from shiftdet.errors import ShiftdetError
+from shiftdet.errors import Diverged
 from shiftdet.training.feed import Feed
 from shiftdet.training.history import Row
 from shiftdet.training.recipe import Recipe
@@ -55,7 +55,7 @@ class Journal:
         losses = {name: value for name, value in figures.items() if name.startswith("loss/")}
         for name, value in (losses | {"gradient_norm": figures["gradient_norm"]}).items():
             if not math.isfinite(value):
-                raise ShiftdetError(
+                raise Diverged(
                     f"{name} became {value} in step {step + 1}, on the images "
                     f"{', '.join(self._feed.file_names(step))}. The last good checkpoint is kept. "
                     "Check their labels, or lower 'optimizer.lr', and train into a new --out."

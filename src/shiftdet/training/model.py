@@ -51,6 +51,8 @@ class Model(nn.Module):
         with torch.autocast(source.pixels.device.type, enabled=False):
             for term in terms.values():
                 source, target = term.augment(source, target)
+                if source.truth is not plain_source.truth:  # the two must share their geometry
+                    plain_source = source
         # Each domain passes through the backbone alone, so the detection backward skips the target.
         view = View(self.detector, source)
         losses = Losses(detection=view.losses())

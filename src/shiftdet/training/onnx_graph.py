@@ -111,7 +111,7 @@ def _prepare(settings: InputSettings, ir_version: int) -> onnx.ModelProto:
 
 
 def _export(detector: Detector) -> onnx.ModelProto:
-    detector.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    detector.to(memory_format=torch.contiguous_format)
     example = (torch.zeros(EXAMPLE_SHAPE, dtype=torch.uint8), torch.ones(1, 2), torch.ones(4))
     any_size = dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC)
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
