@@ -1,4 +1,4 @@
-"""Trains on a Ray cluster of two one-core nodes, and replaces the node that `faults.py` names."""
+"""Trains on two one-core Ray nodes, beside a spare, and kills the one that `faults.py` names."""
 
 import sys
 import threading
@@ -15,12 +15,11 @@ from shiftdet.experiments.process import environment
 NODE = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
 
 
-def replace_node(cluster, log):
+def kill_node(cluster, log):
     while not log.exists() or "kill:" not in log.read_text():
         time.sleep(0.1)
     (node,) = [n for n in cluster.worker_nodes if f"kill:{n.node_id}" in log.read_text()]
     cluster.remove_node(node, allow_graceful=False)
-    cluster.add_node(**NODE)
 
 
 if __name__ == "__main__":
@@ -28,10 +27,10 @@ if __name__ == "__main__":
     TERMS["faulty"] = faulty_term()
     cluster = Cluster(True, head_node_args={**NODE, "num_cpus": 0, "include_dashboard": False})
     try:
-        for _ in range(2):
+        for _ in range(3):
             cluster.add_node(**NODE)
         log = Path(model).with_name("fault.log")
-        threading.Thread(target=replace_node, args=(cluster, log), daemon=True).start()
+        threading.Thread(target=kill_node, args=(cluster, log), daemon=True).start()
         options = {"preset": "smoke", "steps": 8, "settings": {"faulty.fault": "deaths"}}
         with environment({"RAY_ADDRESS": cluster.address}):
             shiftdet.train(model, source=source, target=target, out=out, workers=2, **options)

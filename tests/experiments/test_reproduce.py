@@ -58,11 +58,12 @@ def test_the_beta_study_is_the_bundled_sweep(tmp_path):
 
 def test_a_dry_run_lists_each_run_once_and_the_missing_archives(tmp_path):
     root = write_benchmarks(tmp_path / "data")
-    shutil.rmtree(root / "kitti" / "training" / "label_2")
     options = {"data_root": root, "out": tmp_path / "out", "preset": "full", "dry_run": True}
-    plan = shiftdet.reproduce(**options, only=["csda_table_2", "csda_figure_4"], seeds=2)
+    chosen = {"only": ["csda_table_2", "csda_figure_4"], "seeds": 2}
     # Six models and two ablations in two scenarios, less the two oracles that those share.
-    assert len(plan.runs) == 2 * (2 * 8 - 2)
+    assert len(shiftdet.reproduce(**options, **chosen).runs) == 2 * (2 * 8 - 2)
+    shutil.rmtree(root / "kitti" / "training" / "label_2")
+    plan = shiftdet.reproduce(**options, **chosen)
     assert {name for name, state in plan.runs.items() if state == "no data"} == {
         name for name in plan.runs if name.startswith("kitti")
     }
@@ -159,8 +160,8 @@ def test_the_cluster_files_pass_rays_schema_and_share_their_setup():
     aws, lab = (
         yaml.safe_load((ROOT / name).read_text()) for name in ("cluster.yaml", "cluster-lab.yaml")
     )
-    validate_config(aws)
-    validate_config(prepare_config(copy.deepcopy(lab)))
+    for config in (aws, lab):
+        validate_config(prepare_config(copy.deepcopy(config)))
     assert aws["file_mounts"] == lab["file_mounts"]
     packaged = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"][
         "package-dir"

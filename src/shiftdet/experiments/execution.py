@@ -69,7 +69,7 @@ def fit_on_workers(run: "Run", workers: int, share: Mapping[str, float]) -> None
         keeping_handler(signal.SIGINT),
     ):
         loopback = _LoopbackConfig("nccl" if "GPU" in share else "gloo", folder=meeting_place)
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             lambda: fit_here(run, share, get_device()),
             torch_config=loopback if private else None,
             scaling_config=ScalingConfig(
@@ -95,8 +95,17 @@ def fit_on_workers(run: "Run", workers: int, share: Mapping[str, float]) -> None
                 f"The workers failed {RESTARTS + 1} times. If they ran out of memory, lower "
                 f"'batch.images' or --workers. The last failure: {cause!r}"
             ) from error
-        except SystemExit:  # Ray Train answers Ctrl-C by stopping the workers and exiting with 0
-            raise KeyboardInterrupt from None
+
+
+class _Trainer(TorchTrainer):
+    def _register_sigint_handler(self, controller: Any) -> None:
+        """Ray's own asks the controller to stop, which it cannot while it waits for room."""
+
+        def stop(*_: object) -> None:
+            ray.kill(controller)  # its workers end with it
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, stop)
 
 
 class _StopOnUserError(UserCallback):
