@@ -76,6 +76,12 @@ def operations_and_rate() -> tuple[int, float]:
     return counter.get_total_flops(), 2 * side**3 / fastest
 
 
+def cagrad_over_sum() -> float:
+    """In one process and in turns, because the machine's drift is as large as the difference."""
+    with_cagrad, plain = harness.alternating([ours(cagrad=True), ours(cagrad=False)], repeats=5)
+    return with_cagrad / plain
+
+
 def main() -> None:
     print(harness.describe_machine())
     contenders = {
@@ -98,6 +104,8 @@ def main() -> None:
             f"{timing.seconds / first.seconds:13.2f}{first.peak_gb / timing.peak_gb:17.2f}",
             flush=True,
         )
+    ratio = harness.in_new_process(cagrad_over_sum, tuned=True)
+    print(f"Taking turns, CAGrad takes {ratio:.2f} of the plain sum's time.")
     operations, rate = harness.in_new_process(operations_and_rate, tuned=True)
     print(
         f"The step is {operations / 1e12:.2f} TFLOP. It runs at "

@@ -21,7 +21,7 @@ def parse(cls: type[T], values: Any, section: str = "") -> T:
     """Build a settings dataclass from plain values. `section` is its name in messages."""
     import msgspec  # here, so that dataclasses built in code need no more than torch's packages
 
-    _check_values(cls, values, section)
+    values = _completed(cls, values, section)
     try:
         # Not strict, because YAML reads 1e-3 as text.
         return msgspec.convert(values, cls, strict=False)
@@ -31,17 +31,21 @@ def parse(cls: type[T], values: Any, section: str = "") -> T:
         raise ShiftdetError(f"The setting {key!r} has a wrong value. {problem}.") from error
 
 
-def _check_values(cls: Any, values: Any, section: str) -> None:
+def _completed(cls: Any, values: Any, section: str) -> Any:
+    """Refuse unknown keys, and lay each section over its field's default, not over its class's."""
     if not isinstance(values, Mapping):
-        return  # the conversion reports the wrong type
+        return values  # the conversion reports the wrong type
     prefix = f"{section}." if section else ""
     hints = get_type_hints(cls)
-    names = [field.name for field in dataclasses.fields(cls)]
+    fields, completed = {field.name: field for field in dataclasses.fields(cls)}, dict(values)
     for key, value in values.items():
-        if key not in names:
-            raise unknown("setting", f"{prefix}{key}", [prefix + name for name in names])
-        if dataclasses.is_dataclass(hints[key]):
-            _check_values(hints[key], value, prefix + key)
+        if key not in fields:
+            raise unknown("setting", f"{prefix}{key}", [prefix + name for name in fields])
+        if dataclasses.is_dataclass(hints[key]) and isinstance(value, Mapping):
+            default: Any = fields[key].default
+            given = {} if default is dataclasses.MISSING else dataclasses.asdict(default)
+            completed[key] = _completed(hints[key], merge(given, value), prefix + key)
+    return completed
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> ShiftdetError:

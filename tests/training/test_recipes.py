@@ -115,3 +115,16 @@ def test_learning_rate_factors_multiply_and_biases_do_not_decay():
     assert (found[layer.weight], found[layer.bias]) == ((10, 5e-4), (20, 0))
     assert found[next(model.detector.backbone.parameters())] == (0.1, 5e-4)
     assert found[model.detector.fc6.weight] == (1, 5e-4)
+
+
+@pytest.mark.parametrize("name", model_names())
+def test_one_setting_of_a_section_leaves_the_others_alone(name):
+    keys = [
+        "detector.backbone.pretrained",
+        *(["dino.network.pretrained"] if "dino" in name else []),
+    ]
+    before, after = (
+        flatten(load_recipe(name, "full", overrides).to_dict())
+        for overrides in ({}, dict.fromkeys(keys, False))
+    )
+    assert [key for key in before if before[key] != after[key]] == keys

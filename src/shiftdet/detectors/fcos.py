@@ -1,7 +1,7 @@
 """FCOS (Tian et al. 2019), in the VGG16 form of EPM and SIGMA that the CSDA paper builds on."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -32,14 +32,14 @@ from shiftdet.detectors.structures import (
 from shiftdet.settings import require, require_positive
 
 CLASS_THRESHOLD = 0.05
-VGG_POOLS = ("features.16", "features.23", "features.30")
+VGG_POOLS = BackboneSettings(taps=("features.16", "features.23", "features.30"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class FcosSettings(DetectorSettings):
     type: ClassVar[str] = "fcos"
 
-    backbone: BackboneSettings = field(default_factory=lambda: BackboneSettings(taps=VGG_POOLS))
+    backbone: BackboneSettings = VGG_POOLS
     published_size: int = 800
     nms_iou: float = 0.6
     merged_stages: int = 3  # the pyramid reads this many of the backbone's last stages

@@ -15,7 +15,7 @@ from torch.optim.sgd import sgd
 from shiftdet.training.wide_layers import Call
 
 MAX_IMAGES = 2  # of a domain in a step. With more rows, XX' costs more than it saves.
-BAND = 512  # rows of a weight that are updated at a time
+BAND = 128  # rows of a weight that are updated at a time
 
 
 @dataclass
@@ -120,7 +120,8 @@ class FactoredGradients:
                 layer.inputs.to(dtype),
             )
             wholes = (layer.weight, optimizer.state[layer.weight]["momentum_buffer"], left)
+            band = torch.empty_like(layer.weight[:BAND])
             for weight, momentum, part in zip(
                 *(whole.split(BAND) for whole in wholes), strict=True
             ):
-                sgd([weight], [(part @ right).float()], [momentum], **options)
+                sgd([weight], [band[: len(part)].copy_(part @ right)], [momentum], **options)

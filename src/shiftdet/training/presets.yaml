@@ -8,8 +8,6 @@ full:
     input: {size: 800, max_aspect: 1.666, pad_to: 32}
     batch: {images: 2}
     optimizer: {lr: 0.0025, warmup_steps: 1000, drop_at: 0.9}
-    detector:
-      backbone: {taps: [features.16, features.23, features.30]}
   detr:
     steps: 37200  # 50 passes over Cityscapes
     input: {size: 800, max_aspect: 1.666, jitter: [0.6, 1.0]}
