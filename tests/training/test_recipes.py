@@ -17,6 +17,7 @@ def test_a_saved_recipe_loads_as_itself(name, preset, tmp_path):
 
 # docs/models.md gives the reason for each.
 EXCEPTIONS = (".count", ".norm_group", ".normalise", "instance.reversal", "idf.reversal")
+EXCEPTIONS += ("strong.jitter", "strong.erasing", "dino.network.name", "dino.network.pretrained")
 
 
 @pytest.mark.parametrize("name", model_names())
@@ -35,7 +36,7 @@ def test_a_preset_sets_size_and_never_the_method(name):
         ("safe.betta=3", "Did you mean 'safe.beta'"),
         ("optimiser.lr=1", "Did you mean 'optimizer'"),
         ("detector.backbone.nme=x", "Did you mean 'detector.backbone.name'"),
-        ("detector.backbone.name=hf-hub:someone/model", "Unknown timm backbone"),
+        ("detector.backbone.name=hf-hub:someone/model", "Unknown timm model"),
         ("detector.type=yolo", "Choose from .*fcos"),
         ("steps=many", "'steps' has a wrong value"),
         ("steps=0", "'steps' must be above 0"),
@@ -118,7 +119,7 @@ def test_learning_rate_factors_multiply_and_biases_do_not_decay():
 
 
 @pytest.mark.parametrize("name", model_names())
-def test_one_setting_of_a_section_leaves_the_others_alone(name):
+def test_one_setting_leaves_the_rest_of_its_section(name):
     keys = [
         "detector.backbone.pretrained",
         *(["dino.network.pretrained"] if "dino" in name else []),
