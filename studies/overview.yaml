@@ -1,7 +1,7 @@
 # In neither paper: one method of each, with and without CAGrad, between source-only and the oracle.
 
 overview:
-  title: "Overview: does adaptation help, and does CAGrad?"
+  title: "Overview: what adaptation and CAGrad gain"
   scenarios: [cityscapes_to_foggy]
   voc07: false
   rows:

@@ -110,10 +110,9 @@ def test_the_run_page_shows_everything_and_keeps_names_as_text(tmp_path, samples
         history=history_of(**dict.fromkeys((*keys, "nodes/source_small"), (1, 2, np.nan))),
         samples=samples,
         notes=["<i>clipped</i>"],
-        baseline=replace(scores, map50=87.5),
     )
     page = Page(tmp_path)
-    for text in (*HOSTILE, "<b>data</b>", "<i>clipped</i>", "12.5 points higher", "Ground truth"):
+    for text in (*HOSTILE, "<b>data</b>", "<i>clipped</i>", "Ground truth"):
         assert text in page.text
     assert page.figures == {
         "losses",

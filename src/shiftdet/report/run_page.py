@@ -23,7 +23,6 @@ def write_run_report(
     history: curves.History,
     samples: Sequence[Sample],
     notes: Sequence[str] = (),
-    baseline: Scores | None = None,
 ) -> None:
     """Write `report.html` and `figures/*.png`. `scores` is None where there were no labels."""
     name = recipe.get("name", "Run")
@@ -40,7 +39,6 @@ def write_run_report(
         title=f"{name} with CAGrad" if projected else name,
         notes=notes,
         scores=scores,
-        baseline=baseline,
         figures={key: save_figure(folder, key, figure) for key, figure in figures.items()},
         gallery=save_gallery(folder, [samples]),
         facts=facts,
