@@ -32,9 +32,9 @@ class MoodySettings(PixelSettings):
         return Moody(self, detector)
 
 
-def project_then_reduce(g1, g2, settings, combine=cagrad.combine):
+def project_then_reduce(g1, g2, settings, factored, combine=cagrad.combine):
     """The wrong algorithm: each worker projects its own gradients."""
-    figures = combine(g1, g2, settings)
+    figures = combine(g1, g2, settings, factored)
     for span in g1.spans(g1.reached) + g2.spans(g2.reached):
         dist.all_reduce(span)
     return figures

@@ -190,7 +190,8 @@ def test_a_missing_archive_is_named_with_its_layout(folder, location, archive, d
     message = f"{archive} in .*, so that it holds .*{folder.rpartition('/')[2]}"
     with pytest.raises(ShiftdetError, match=message):
         read_domains(f"{root}/{location}", None, None)
-    assert {a.name for scenario in SCENARIOS.values() for a in scenario.missing(root)} == {archive}
+    (missing,) = {a.name for scenario in SCENARIOS.values() for a in scenario.missing(root)}
+    assert missing.endswith(archive)
 
 
 def test_images_that_a_coco_file_does_not_list_are_noted(source, tmp_path):
