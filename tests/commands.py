@@ -1,5 +1,6 @@
 """Running shiftdet as a user does, and reading what it left in MLflow."""
 
+import os
 import subprocess
 import sys
 import time
@@ -25,6 +26,8 @@ def started(*arguments, program=("-m", "shiftdet")):
     command = [sys.executable, *program, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as p:
         try:
+            # On more cores, a queue of short runs could end before a test has stopped it.
+            os.sched_setaffinity(p.pid, sorted(os.sched_getaffinity(0))[:2])
             yield p
         finally:
             p.terminate()

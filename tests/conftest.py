@@ -17,6 +17,8 @@ atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 for name in list(os.environ):
     if name.startswith(("MLFLOW_", "RAY_", "XDG_")) or name in ("HF_HOME", "HF_HUB_CACHE"):
         del os.environ[name]
+# Two workers would need two GPUs. Set it yourself to run test_fast_path.py on one.
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 os.environ.update(
     HOME=str(HOME),
     HF_HUB_OFFLINE="1",

@@ -6,6 +6,7 @@ import signal
 import socket
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from commands import (
@@ -161,6 +162,5 @@ def test_a_refused_write_keeps_the_last_checkpoint_and_the_run_goes_on_later(tin
     ],
 )
 def test_checkpoints_come_as_often_as_the_docs_say(total, steps, seconds, is_due, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoints.time, "monotonic", iter([0, seconds]).__next__)
-        assert checkpoints.CheckpointTimer(0, total).is_due(steps) == is_due
+    monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=iter([0, seconds]).__next__))
+    assert checkpoints.CheckpointTimer(0, total).is_due(steps) == is_due

@@ -201,3 +201,11 @@ def test_an_oracle_is_scored_on_the_sources_classes(tmp_path):
     domains = plan.prepare(plan.runs("cityscapes_to_foggy", "oracle_fcos")[0]).domains
     assert domains.source.classes == domains.val.classes == ("car",)
     assert domains.source.location == str(target)
+
+
+def test_settings_reach_the_recipes_that_have_them_and_keep_the_scenarios_classes(tmp_path):
+    settings = {"sgff.omega_1": 0.5, "data": {"skip_bad_images": True}}
+    plan = Plan(tmp_path, benchmark_pairs(tmp_path), "full", 1, settings)
+    recipe = plan.runs("kitti_to_cityscapes", "csda_fcos")[0].recipe
+    assert recipe.terms["sgff"].omega_1 == 0.5
+    assert (recipe.data.skip_bad_images, recipe.data.classes) == (True, ["car"])

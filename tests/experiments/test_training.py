@@ -226,7 +226,7 @@ def test_an_interrupted_command_resumes_on_other_workers(tiny_scenes, tmp_path, 
     command += ["--preset", "smoke", "--steps", steps]
     with started(*command) as process:
         wait_until(lambda: len(read_history(out)) > len(saved), process)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGTERM)
         _, errors = process.communicate(timeout=PATIENCE)
     assert process.returncode == 130
     assert errors.endswith("Stopped. The same command resumes.\n")

@@ -167,7 +167,8 @@ def test_the_label_free_score_picks_the_weights_across_a_stop(
     assert load_predictor(tmp_path / "run").origin == f"the moving average after step {step}"
     logged = history.read_history(tmp_path / "run")[step - 1]["val/map50"]
     assert json.loads((tmp_path / "run" / "scores.json").read_text())["map50"] == logged
-    assert len(list((tmp_path / "run" / "checkpoints").iterdir())) == 3
+    kept = {int(path.stem[-1]) for path in (tmp_path / "run" / "checkpoints").glob("weights-*")}
+    assert kept == {4, step}  # the checkpoint before the last had selected step 4
 
 
 def test_following_a_history_across_a_rewind_gives_each_step_once(tmp_path):

@@ -9,7 +9,7 @@ from shiftdet.adaptation.catalogue import TERMS
 from shiftdet.adaptation.term import ExtendingSettings
 from shiftdet.settings import merge, require
 from shiftdet.training.recipe import Recipe
-from shiftdet.training.recipe_files import load_recipe
+from shiftdet.training.recipe_files import for_terms, load_recipe
 
 FAIR = "source_only_strong"
 # The slowest first, so that they do not start last.
@@ -42,8 +42,7 @@ def load_candidates(
     def load(model: str | Path, more: Mapping[str, Any]) -> Recipe:
         own = load_recipe(model, preset).terms
         unused.difference_update(own)
-        kept = {key: value for key, value in changes.items() if key in own or key not in TERMS}
-        return load_recipe(model, preset, merge(more, kept))
+        return load_recipe(model, preset, merge(more, for_terms(changes, own)))
 
     fair = load(FAIR, {"evaluations": STAGES, "label_free.use": "log"})
     require(fair.total_steps >= STAGES, f"`adapt` needs {STAGES} steps or more.")
@@ -51,6 +50,7 @@ def load_candidates(
     kind, recipes = fair.detector.type, []
     for model in models:
         written = load_recipe(model, preset).detector.type
+        require("detr" not in (written, kind), "`adapt` runs on FCOS and Faster R-CNN, not DETR.")
         require(
             written == kind or model in CANDIDATES,
             f"The candidate {model} is for {written}, and the burn-in is of {kind}. "

@@ -38,7 +38,6 @@ def connected() -> Iterator[None]:
         yield
         return
     with (
-        keeping_handler(signal.SIGTERM),
         # Ray sets the second, which would outlive it. Empty means Python's own debugger.
         environment_defaults({"RAY_USAGE_STATS_ENABLED": "0", "PYTHONBREAKPOINT": ""}),
         _private_ray() if _is_local() else _joined_ray(),
@@ -59,7 +58,10 @@ def _is_local() -> bool:
 
 def _init(variables: Mapping[str, str], **options: Any) -> None:
     # Under `uv run`, Ray would otherwise rebuild the Python environment for every worker.
-    with patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+    with (
+        patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        keeping_handler(signal.SIGTERM),
+    ):
         ray.init(
             runtime_env={"env_vars": {**WORKER_ENVIRONMENT, **variables}},
             log_to_driver=False,

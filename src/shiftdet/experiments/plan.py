@@ -12,9 +12,9 @@ from shiftdet.data.reading import read_dataset
 from shiftdet.data.scenarios import SCENARIOS
 from shiftdet.experiments.runs import Run, read_data
 from shiftdet.experiments.studies import load_studies, load_variants
-from shiftdet.settings import unknown
+from shiftdet.settings import merge, unknown
 from shiftdet.training.recipe import Recipe
-from shiftdet.training.recipe_files import load_recipe
+from shiftdet.training.recipe_files import for_terms, load_recipe
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,9 @@ class Plan:
         if (pair.name, name) in self._cells:
             return
         variant = self.variants[name]
-        recipe = load_recipe(
-            variant.model, self.preset, {**pair.settings, **self.settings, **variant.set}
-        )
+        changes = merge(merge(pair.settings, self.settings), variant.set)
+        own = load_recipe(variant.model, self.preset, variant.set).terms
+        recipe = load_recipe(variant.model, self.preset, for_terms(changes, own))
         target = pair.target if recipe.needs_target else None
         data = (pair.target if variant.oracle else pair.source, target, pair.val)
         obstacle = "no data" if pair.lacks else None

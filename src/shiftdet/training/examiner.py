@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from shiftdet.atomic import replacing
 from shiftdet.data.dataset import Domains
 from shiftdet.evaluation.metrics import Scores, score
-from shiftdet.training import selection, weights
+from shiftdet.training import checkpoints, selection, weights
 from shiftdet.training.history import Row
 from shiftdet.training.predictor import Predictor
 from shiftdet.training.target_score import score_on_target
@@ -58,8 +58,8 @@ class Examiner:
 
     def prune(self) -> None:
         """Called once a checkpoint is safe, because a resume may need the weights before it."""
-        if step := self._selected():
-            selection.drop_other_weights(self.folder, step)
+        steps = map(checkpoints.step_of, checkpoints.list_checkpoints(self.folder))
+        selection.drop_other_weights(self.folder, self._scored, steps)
 
     def conclude(self) -> None:
         """Write the weights, then the scores, whose presence marks the run as trained."""

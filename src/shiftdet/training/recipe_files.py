@@ -4,7 +4,7 @@ Later layers win: the dataclasses' defaults, the detector's preset, the file, th
 section for the preset, and the caller's overrides.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import fields
 from importlib.resources import files
 from pathlib import Path
@@ -75,6 +75,11 @@ def load_recipe(
     return recipe_from_dict(values)
 
 
+def for_terms(settings: Mapping[str, Any], terms: Container[str]) -> dict[str, Any]:
+    """Sections of settings, without those of any term that is not among `terms`."""
+    return {key: value for key, value in settings.items() if key in terms or key not in TERMS}
+
+
 def _locate(model: str | Path) -> Path:
     if str(model) in model_names():
         return _zoo() / f"{model}.yaml"
@@ -87,7 +92,7 @@ def _locate(model: str | Path) -> Path:
 def _preset_values(preset: str, detector: str, terms: list[str]) -> dict[str, Any]:
     presets = read_yaml(Path(__file__).with_name("presets.yaml"))[preset]
     values = merge(presets.get("all", {}), presets[detector])
-    return {key: value for key, value in values.items() if key in terms or key not in TERMS}
+    return for_terms(values, terms)
 
 
 def recipe_from_dict(values: Mapping[str, Any]) -> Recipe:

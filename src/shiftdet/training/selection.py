@@ -1,6 +1,6 @@
 """Keeping the weights of the evaluation that the label-free score likes best."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -34,8 +34,10 @@ def kept_weights(folder: Path, step: int) -> Path:
     return folder / "checkpoints" / f"weights-{step:09d}.safetensors"
 
 
-def drop_other_weights(folder: Path, step: int) -> None:
-    """A row that `selected` has passed over can never come back."""
+def drop_other_weights(folder: Path, rows: Sequence[Row], checkpoints: Iterable[int]) -> None:
+    """Keep what was selected as of each checkpoint. A row that was passed over never comes back."""
+    pasts = ([row for row in rows if row["step"] <= step] for step in checkpoints)
+    needed = {kept_weights(folder, selected(past)["step"]) for past in pasts if past}
     for path in (folder / "checkpoints").glob("weights-*.safetensors"):
-        if path != kept_weights(folder, step):
+        if path not in needed:
             path.unlink()
