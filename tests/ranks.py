@@ -3,7 +3,7 @@
 import os
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest.mock import patch
 
 import torch
@@ -16,7 +16,10 @@ from shiftdet.adaptation.term import Losses
 from shiftdet.training import cagrad
 from shiftdet.training.loop import fit
 from shiftdet.training.model import Model
+from shiftdet.training.summing import SummedBuffer
 from shiftdet.training.workers import Workers
+
+OVER_SOCKETS = ("projects_first", "sockets")  # as on several machines
 
 
 class Moody(PixelAlignment):
@@ -50,6 +53,7 @@ def _rank(rank, runs, domains, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
     recipes, workers = {name: smoke(*run) for name, run in runs.items()}, Workers.current("cpu")
+    assert workers.shares_memory == (sys.platform == "linux")
     for name, recipe in list(recipes.items())[rank::2]:
         start = dict(Model(recipe, len(domains.source.classes)).named_parameters())
         torch.save({k: p for k, p in start.items() if p.requires_grad}, folder / f"{name}.start")
@@ -57,7 +61,8 @@ def _rank(rank, runs, domains, folder):
     for name, recipe in recipes.items():
         with ExitStack() as faults:
             if name == "projects_first":
-                faults.enter_context(patch.object(Workers, "start_sum", lambda *_: []))
+                faults.enter_context(patch.object(SummedBuffer, "start_sum", lambda *_: None))
                 faults.enter_context(patch.object(cagrad, "combine", project_then_reduce))
-            fit(recipe, domains, folder / "two" / name, workers)
+            group = replace(workers, shares_memory=False) if name in OVER_SOCKETS else workers
+            fit(recipe, domains, folder / "two" / name, group)
     dist.destroy_process_group()

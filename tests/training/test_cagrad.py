@@ -9,7 +9,8 @@ from torchjd.aggregation import PCGrad
 from torchjd.autojac import backward, jac_to_grad
 
 from shiftdet.adaptation import adversarial
-from shiftdet.training import gradients, wide_layers
+from shiftdet.detectors import wide_linear
+from shiftdet.training import gradients
 from shiftdet.training import step as step_module
 from shiftdet.training.cagrad import CagradSettings, combine
 from shiftdet.training.gradients import TaskGradient
@@ -19,7 +20,7 @@ from shiftdet.training.workers import Workers
 
 def combined(g1, g2, **options):
     """Each gradient is a list of scalar parameters' gradients, None where it does not reach."""
-    tasks = [TaskGradient([torch.zeros(1)] * len(g1)) for _ in range(2)]
+    tasks = [TaskGradient([torch.zeros(1)] * len(g1), Workers.current("cpu")) for _ in range(2)]
     for task, values in zip(tasks, (g1, g2), strict=True):
         task.add([None if value is None else torch.tensor([float(value)]) for value in values])
     figures = combine(*tasks, CagradSettings(**{"enabled": True, **options}))
@@ -91,7 +92,7 @@ def negate_reversals(monkeypatch):
 @pytest.mark.parametrize("wide", [False, True], ids=["autograd", "wide layers"])
 def test_a_whole_step_equals_torchjd_with_stock_clipping_and_sgd(wide, monkeypatch):
     if wide:
-        monkeypatch.setattr(wide_layers, "MIN_WEIGHTS", 1)
+        monkeypatch.setattr(wide_linear, "MIN_WEIGHTS", 1)
         monkeypatch.setattr(gradients, "CPU_BAND", 24)
         monkeypatch.setattr(gradients, "CPU_CHUNK", 10_000)
     sgd = {"name": "sgd", "lr": 0.01, "weight_decay": 0, "clip": 0.5, "warmup_steps": 0}

@@ -9,9 +9,9 @@ from builders import EVERY_TARGET_NODE, flat_gradient, micro_batch, model_of
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shiftdet.detectors import faster_rcnn
-from shiftdet.detectors.backbone import Halving
-from shiftdet.training import cagrad, factored, wide_layers
+from shiftdet.detectors import faster_rcnn, wide_linear
+from shiftdet.detectors.streamlining import Halving
+from shiftdet.training import cagrad, factored
 from shiftdet.training import step as step_module
 from shiftdet.training.step import Step
 from shiftdet.training.workers import Workers
@@ -23,7 +23,7 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 @pytest.mark.parametrize("name", ["daf", "source_only_fcos"])
 def test_a_bf16_step_matches_plain_fp32_autograd(name, device, monkeypatch):
     """Losses to 2% and the gradient to 10% of its length."""
-    monkeypatch.setattr(wide_layers, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(wide_linear, "MIN_WEIGHTS", 1)
     # Rounding reorders a fresh network's near-equal scores, so both sides get the same proposals.
     regions = 20 * torch.rand(2, 8, 4, generator=torch.Generator().manual_seed(0))
     regions = (regions + torch.tensor([0, 0, 30, 30])).to(device)
@@ -118,7 +118,7 @@ def test_factored_gradients_take_the_same_step_as_autograd(name, rule, device, m
     for parameter in model.terms.parameters():
         parameter.data.normal_(std=0.1)
     plain = Step(copy.deepcopy(model), Workers.current(device))
-    monkeypatch.setattr(wide_layers, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(wide_linear, "MIN_WEIGHTS", 1)
     monkeypatch.setattr(factored, "BAND", 24)
     fast = Step(model, Workers.current(device))
     assert len(fast.factored.weights) == 2 and not plain.factored.weights
@@ -142,3 +142,24 @@ def test_halving_is_max_pooling(size):
     halved = Halving()(values)
     assert torch.equal(halved, torch.nn.functional.max_pool2d(values, 2))
     assert halved.is_contiguous(memory_format=torch.channels_last)
+
+    values = values.round().requires_grad_()  # with ties
+    weights = torch.randn_like(halved)
+    ours, theirs = (
+        torch.autograd.grad(pool(values), values, weights)[0]
+        for pool in (Halving(), torch.nn.MaxPool2d(2))
+    )
+    assert torch.equal(ours, theirs)
+
+
+def test_a_wide_layer_multiplies_band_by_band_as_a_plain_one_does(monkeypatch):
+    monkeypatch.setattr(wide_linear, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(wide_linear, "BAND_WEIGHTS", 200)
+    layer, values = wide_linear.WideLinear(50, 30), torch.randn(2, 7, 50, requires_grad=True)
+    expected, weights = layer(values), torch.randn(2, 7, 30)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = layer.requires_grad_(False)(values)
+    assert found.dtype == torch.bfloat16
+    torch.testing.assert_close(found.float(), expected, rtol=0, atol=0.03)
+    (gradient,) = torch.autograd.grad(found, values, weights)
+    torch.testing.assert_close(gradient, weights @ layer.weight, rtol=0, atol=0.03)

@@ -14,6 +14,7 @@ from shiftdet.training.history import read_history
 FIVE_STEPS = {"steps": 5, "cagrad.enabled": True}
 RUNS = {
     "daf": ("daf", FIVE_STEPS),
+    "sockets": ("daf", FIVE_STEPS),
     "csda_fcos": ("csda_fcos", FIVE_STEPS | EVERY_TARGET_NODE),
     "sfa": ("sfa", FIVE_STEPS),
     "phases": ("idf", FIVE_STEPS),

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from shiftdet.data.batches import Batch
+from shiftdet.detectors.streamlining import streamline
 from shiftdet.detectors.structures import FeatureMap, Features, MapShape
 from shiftdet.errors import ShiftdetError
 from shiftdet.settings import require, unknown
@@ -32,6 +32,8 @@ class NetworkSettings:
             require(self.pretrained, f"The weights {self.weights} need 'pretrained: true'.")
             is_safe = self.weights.endswith(".safetensors")
             require(is_safe, f"Initial weights must be a .safetensors file, not {self.weights}.")
+            # Workers do not start in the user's directory.
+            object.__setattr__(self, "weights", str(Path(self.weights).expanduser().absolute()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,15 +71,20 @@ def create_network(
     return network
 
 
+def register_pixel_statistics(module: nn.Module, network: nn.Module) -> None:
+    """Give `module` the buffers `mean` and `std` by which `network` normalises 8-bit pixels."""
+    config = timm.data.resolve_model_data_config(network)
+    for name in ("mean", "std"):
+        module.register_buffer(name, 255 * torch.tensor(config[name]).view(3, 1, 1))
+
+
 class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
     def __init__(self, network: nn.Module, settings: BackboneSettings) -> None:
         super().__init__()
-        for name in ("mean", "std"):
-            statistic = timm.data.resolve_model_data_config(network)[name]
-            self.register_buffer(name, 255 * torch.tensor(statistic).view(3, 1, 1))
+        register_pixel_statistics(self, network)
         layers = _layers_in_order(network)
         names = list(layers)
         ends = [_position(names, tap, settings.name) for tap in settings.taps]
@@ -97,7 +104,7 @@ class Backbone(nn.Module):
         for stage in self.stages:
             try:
                 expected = stage.eval()(probe)
-                freeze_batch_norm_2d(_fold_norms(_pool_first(stage)))
+                streamline(stage)
                 probe = stage(probe)
             except (RuntimeError, AssertionError, TypeError) as error:
                 raise ShiftdetError(f"{unsupported} {error}") from error
@@ -116,60 +123,6 @@ class Backbone(nn.Module):
             values = stage(values)
             maps.append(FeatureMap(values, shape.stride))
         return Features(stages=maps, levels=[], sizes=batch.sizes)
-
-
-class FoldedConv(nn.Module):
-    """A convolution and the frozen batch norm after it, as one pass over the feature map."""
-
-    scale: Tensor
-    shift: Tensor
-
-    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
-        super().__init__()
-        assert norm.running_mean is not None and norm.running_var is not None
-        scale = norm.weight.detach() * (norm.running_var + norm.eps).rsqrt()
-        self.conv = conv
-        self.register_buffer("scale", scale.view(-1, 1, 1, 1))
-        self.register_buffer("shift", norm.bias.detach() - norm.running_mean * scale)
-
-    def forward(self, values: Tensor) -> Tensor:
-        weight = self.conv.weight * self.scale.to(self.conv.weight.dtype)
-        return self.conv._conv_forward(values, weight, self.shift)
-
-
-class Halving(nn.Module):
-    """2x2 max pooling. Without a gradient, it does not store where each maximum was."""
-
-    def forward(self, values: Tensor) -> Tensor:
-        if values.requires_grad or torch.compiler.is_exporting():
-            return F.max_pool2d(values, 2)
-        rows = values[:, :, :-1:2].maximum(values[:, :, 1::2])
-        return rows[..., :-1:2].maximum(rows[..., 1::2])
-
-
-def _pool_first(stage: nn.Module) -> nn.Module:
-    """ReLU and max pooling commute, and after the pooling there is a quarter as much to do."""
-    for (name, first), (next_name, pool) in pairwise(list(stage.named_children())):
-        if type(first) is nn.ReLU and type(pool) is nn.MaxPool2d:
-            halves = (pool.kernel_size, pool.stride, pool.padding, pool.ceil_mode) == (
-                2,
-                2,
-                0,
-                False,
-            )
-            setattr(stage, name, Halving() if halves else pool)
-            setattr(stage, next_name, nn.ReLU(inplace=True))
-    return stage
-
-
-def _fold_norms(module: nn.Module) -> nn.Module:
-    for (conv_name, conv), (norm_name, norm) in pairwise(list(module.named_children())):
-        if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is nn.BatchNorm2d:
-            setattr(module, conv_name, FoldedConv(conv, norm))
-            setattr(module, norm_name, nn.Identity())
-    for child in module.children():
-        _fold_norms(child)
-    return module
 
 
 def _layers_in_order(network: nn.Module) -> dict[str, nn.Module]:

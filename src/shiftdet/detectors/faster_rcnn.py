@@ -21,6 +21,7 @@ from shiftdet.detectors.structures import (
     masked_mean,
     take,
 )
+from shiftdet.detectors.wide_linear import WideLinear
 from shiftdet.settings import require_positive, require_shares
 
 FOREGROUND_IOU = 0.5
@@ -171,16 +172,16 @@ def deltas_of_class(deltas: Tensor, labels: Tensor) -> Tensor:
     return deltas.gather(2, index).squeeze(2)
 
 
-def _hidden_layers(network: nn.Module, channels: int, width: int) -> tuple[nn.Linear, nn.Linear]:
+def _hidden_layers(network: nn.Module, channels: int, width: int) -> tuple[WideLinear, WideLinear]:
     """fc6 and fc7, taken from the ImageNet classifier if it has them at this size, as VGG does."""
     given = {name: values.detach() for name, values in network.named_parameters()}
     shape = (width, channels, BINS, BINS)
     if "pre_logits.fc1.weight" not in given or given["pre_logits.fc1.weight"].shape != shape:
-        return nn.Linear(BINS * BINS * channels, width), nn.Linear(width, width)
+        return WideLinear(BINS * BINS * channels, width), WideLinear(width, width)
     layers = []
     for name in ("pre_logits.fc1", "pre_logits.fc2"):
         weight = given[f"{name}.weight"].permute(0, 3, 2, 1).flatten(1)  # in `roi_align`'s order
-        layer = nn.Linear(weight.shape[1], width, device="meta")
+        layer = WideLinear(weight.shape[1], width, device="meta")
         layer.weight, layer.bias = nn.Parameter(weight), nn.Parameter(given[f"{name}.bias"])
         layers.append(layer)
     return layers[0], layers[1]

@@ -16,6 +16,7 @@ from shiftdet.training.wide_layers import Call
 
 MAX_IMAGES = 2  # of a domain in a step. With more rows, XX' costs more than it saves.
 BAND = 128  # rows of a weight that are updated at a time
+SGD_OPTIONS = ("lr", "momentum", "weight_decay", "dampening", "nesterov", "maximize", "fused")
 
 
 @dataclass
@@ -54,15 +55,7 @@ class FactoredGradients:
                 continue
             inputs = torch.cat([rows.flatten(0, -2) for rows, _ in own])
             reached = [task for task in (True, False) if any(task in found for _, found in own)]
-            tasks = [
-                torch.cat(
-                    [
-                        found.get(task, torch.zeros_like(next(iter(found.values()))))
-                        for _, found in own
-                    ]
-                )
-                for task in reached
-            ]
+            tasks = [torch.cat([_or_zeros(found, task) for _, found in own]) for task in reached]
             exact = inputs.float()
             self._layers.append(_Layer(weight, inputs, exact @ exact.T, tasks, reached[0]))
         self._found.clear()
@@ -103,25 +96,15 @@ class FactoredGradients:
             (group,) = [
                 g for g in optimizer.param_groups if any(p is layer.weight for p in g["params"])
             ]
-            options = {
-                key: group[key]
-                for key in (
-                    "lr",
-                    "momentum",
-                    "weight_decay",
-                    "dampening",
-                    "nesterov",
-                    "maximize",
-                    "fused",
-                )
-            }
-            left, right = (
-                (factor * torch.stack(layer.tasks).sum(dim=0)).T.to(dtype).contiguous(),
-                layer.inputs.to(dtype),
-            )
+            options = {key: group[key] for key in SGD_OPTIONS}
+            left = (factor * torch.stack(layer.tasks).sum(dim=0)).T.to(dtype).contiguous()
+            right = layer.inputs.to(dtype)
             wholes = (layer.weight, optimizer.state[layer.weight]["momentum_buffer"], left)
             band = torch.empty_like(layer.weight[:BAND])
-            for weight, momentum, part in zip(
-                *(whole.split(BAND) for whole in wholes), strict=True
-            ):
+            bands = (whole.split(BAND) for whole in wholes)
+            for weight, momentum, part in zip(*bands, strict=True):
                 sgd([weight], [band[: len(part)].copy_(part @ right)], [momentum], **options)
+
+
+def _or_zeros(by_task: Mapping[bool, Tensor], task: bool) -> Tensor:
+    return by_task[task] if task in by_task else torch.zeros_like(by_task[not task])

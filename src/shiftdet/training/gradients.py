@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from shiftdet.training.summing import summed_buffer
 from shiftdet.training.workers import Workers
 
 CPU_CHUNK = 2**20  # elements: fits the cache, and keeps a float32 sum accurate
@@ -20,15 +20,14 @@ class TaskGradient:
     A term may therefore skip a loss in some steps or on some workers.
     """
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], workers: Workers) -> None:
         self._offsets = [0, *accumulate(parameter.numel() for parameter in parameters)]
-        self._flat = parameters[0].new_empty(self._offsets[-1])
+        self._buffer = summed_buffer(parameters[0].new_empty(self._offsets[-1]), workers)
         self.views = [
-            self._flat.as_strided(parameter.shape, parameter.stride(), offset)
+            self._buffer.values.as_strided(parameter.shape, parameter.stride(), offset)
             for parameter, offset in zip(parameters, self._offsets, strict=False)
         ]
         self.reached = [False] * len(parameters)
-        self._reductions: list[Any] = []
 
     def clear(self) -> None:
         self.reached = [False] * len(self.views)
@@ -52,26 +51,28 @@ class TaskGradient:
             write(band, part @ right)
         self.reached[index] = True
 
-    def start_sum(self, workers: Workers) -> None:
-        anywhere = workers.any(self.reached)
+    def start_sum(self) -> None:
+        anywhere = self._buffer.workers.any(self.reached)
         for span in self.spans(a and not b for a, b in zip(anywhere, self.reached, strict=True)):
             span.zero_()
         self.reached = anywhere
-        self._reductions = workers.start_sum(self.spans(anywhere))
+        self._buffer.start_sum(self._slices(anywhere))
 
     def wait(self) -> None:
-        while self._reductions:
-            self._reductions.pop().wait()
+        self._buffer.wait()
 
     def spans(self, chosen: Iterable[bool]) -> list[Tensor]:
         """The chosen parameters' gradients, as few flat slices as their order allows."""
-        spans, start = [], 0
+        return [self._buffer.values[part] for part in self._slices(chosen)]
+
+    def _slices(self, chosen: Iterable[bool]) -> list[slice]:
+        slices, start = [], 0
         for is_chosen, run in groupby(chosen):
             end = start + len(list(run))
             if is_chosen:
-                spans.append(self._flat[self._offsets[start] : self._offsets[end]])
+                slices.append(slice(self._offsets[start], self._offsets[end]))
             start = end
-        return spans
+        return slices
 
 
 def chunks(spans: Iterable[Tensor]) -> list[Tensor]:

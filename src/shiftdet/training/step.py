@@ -24,14 +24,15 @@ class Step:
         self.optimizer = create_optimizer(model, self.recipe.optimizer)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.bf16 = uses_bf16(self.recipe.precision, workers.device)
+        self._wide_layers = wide_layers.find_wide_layers(model)
         # Autocast would cast each weight in each pass, and each gradient back into a fresh tensor.
         self._bf16_weights = {
             name: torch.empty_like(parameter, dtype=torch.bfloat16, requires_grad=True)
             for name, parameter in self.parameters.items()
             if self.bf16
             and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Conv2d | nn.Linear)
+            and not (name in self._wide_layers and parameter.is_cpu)  # those cast their own
         }
-        self._wide_layers = wide_layers.find_wide_layers(model)
         is_thin = self.recipe.micro_batches * self.recipe.batch.images <= factored.MAX_IMAGES
         can_factor = is_thin and workers.size == 1 and self.recipe.optimizer.name == "sgd"
         self.factored = factored.FactoredGradients(
@@ -39,9 +40,9 @@ class Step:
         )
         self._dense = {n: p for n, p in self.parameters.items() if n not in self.factored.weights}
         self._leaves = {name: self._bf16_weights.get(name, p) for name, p in self._dense.items()}
-        self.detection = TaskGradient(list(self._dense.values()))
+        self.detection = TaskGradient(list(self._dense.values()), workers)
         splits = self.recipe.cagrad.measures(0) and self.recipe.aligns
-        self.alignment = TaskGradient(list(self._dense.values())) if splits else None
+        self.alignment = TaskGradient(list(self._dense.values()), workers) if splits else None
 
     def __call__(self, step: int, batches: Sequence[MicroBatch]) -> dict[str, Tensor]:
         """Take step `step`, counted from 0, on this worker's share of its micro-batches.
@@ -133,7 +134,7 @@ class Step:
                 retain = gradient is not tasks[-1][0]
                 self._differentiate(loss, calls, gradient, retain=retain)
             if is_last:
-                gradient.start_sum(self.workers)  # overlaps with the other task's backward pass
+                gradient.start_sum()  # overlaps with the other task's backward pass
 
     def _differentiate(
         self, loss: Tensor, calls: list[wide_layers.Call], gradient: TaskGradient, *, retain: bool

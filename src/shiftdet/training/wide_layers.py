@@ -13,9 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from shiftdet.detectors.faster_rcnn import FasterRcnn
-
-MIN_WEIGHTS = 2**24
+from shiftdet.detectors.wide_linear import WideLinear
 
 
 @dataclass(frozen=True)
@@ -28,11 +26,9 @@ class Call:
 def find_wide_layers(model: nn.Module) -> dict[str, nn.Linear]:
     """By the name of their weight. No output of these is changed in place, which would hide it."""
     return {
-        f"{name}.{layer}.weight": linear
-        for name, detector in model.named_modules()
-        if isinstance(detector, FasterRcnn)
-        for layer, linear in (("fc6", detector.fc6), ("fc7", detector.fc7))
-        if linear.weight.requires_grad and linear.weight.numel() >= MIN_WEIGHTS
+        f"{name}.weight": layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, WideLinear) and layer.is_wide and layer.weight.requires_grad
     }
 
 

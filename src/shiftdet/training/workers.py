@@ -1,13 +1,14 @@
 """The processes that share a run, and what they exchange."""
 
 import os
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class Workers:
     rank: int = 0
     size: int = 1
     host_group: Any = None  # gloo, so that agreeing on a flag never waits for a GPU
+    shares_memory: bool = False  # they train on one machine's CPU, and can map each other's memory
 
     @classmethod
     def current(cls, device: torch.device | str | None = None) -> "Workers":
@@ -37,7 +39,10 @@ class Workers:
         device = torch.device(device) if device else cls.default_device()
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return cls(device)
-        return cls(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+        group = cls(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+        can_share = device.type == "cpu" and sys.platform == "linux" and hasattr(os, "memfd_create")
+        spaces = group.gather(_process_space() if can_share else None)
+        return replace(group, shares_memory=can_share and len(set(spaces)) == 1)
 
     @staticmethod
     def default_device() -> torch.device:
@@ -77,6 +82,8 @@ class Workers:
         shares = self.gather(results)
         return [shares[i % self.size][i // self.size] for i in range(sum(map(len, shares)))]
 
-    def start_sum(self, tensors: list[Tensor]) -> list[Any]:
-        """Start summing each tensor over the workers, in place. Call `wait` on each result."""
-        return [dist.all_reduce(tensor, async_op=True) for tensor in tensors if self.size > 1]
+
+def _process_space() -> tuple[str, str, int]:
+    """Processes that agree in this are one user's, in one container of one running Linux."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return boot, str(Path("/proc/self/ns/pid").readlink()), os.geteuid()
