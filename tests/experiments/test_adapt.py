@@ -112,7 +112,7 @@ def test_candidates_differ_from_the_fair_model_only_in_their_terms():
 @pytest.mark.parametrize(
     ("models", "settings", "message"),
     [
-        (CANDIDATES, {"safe.beta": 5}, "No candidate has the term 'safe'"),
+        (CANDIDATES, {"safe.beta": 5}, "None of the runs has the term 'safe'"),
         (CANDIDATES, {"terms": []}, "--candidate"),
         (CANDIDATES, {"steps": 2}, "3 steps"),
         (["swda"], {"detector.type": "faster_rcnn"}, "changes the detector"),

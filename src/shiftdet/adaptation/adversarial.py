@@ -35,9 +35,7 @@ def reverse_gradient(values: Tensor, coefficient: float | Tensor) -> Tensor:
 class AdversarialSettings(TermSettings):
     """For a discriminator with no norm layer of its own."""
 
-    weight: float = (
-        1.0  # of the mean over the two domains; it scales the discriminator's gradient too
-    )
+    weight: float = 1.0  # of the two domains' mean; it scales the discriminator's gradient too
     reversal: float = 0.1  # scales the features' gradient alone
     # Features can raise such a discriminator's loss without bound, just by growing. Under AdamW
     # they do, and the run diverges. This hides their length from it.

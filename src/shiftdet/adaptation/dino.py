@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from shiftdet.adaptation.term import Losses, Seen, Term, TermSettings, View
 from shiftdet.data.batches import Batch
-from shiftdet.detectors.backbone import NetworkSettings, create_network
+from shiftdet.detectors.backbone import NetworkSettings, create_network, register_pixel_statistics
 from shiftdet.detectors.detector import Detector
 from shiftdet.detectors.structures import flatten_map, masked_mean
 from shiftdet.settings import require, require_shares
@@ -44,16 +44,13 @@ class FrozenPatches:
     def __init__(self, settings: NetworkSettings) -> None:
         self.network: Any = create_network(settings, "dino.network", dynamic_img_size=True)
         self.network.requires_grad_(False).eval()
-        config = timm.data.resolve_model_data_config(self.network)
-        for name in ("mean", "std"):
-            self.network.register_buffer(name, 255 * torch.tensor(config[name]).view(3, 1, 1))
+        register_pixel_statistics(self.network, self.network)
 
     def __call__(self, pixels: Tensor, grid: torch.Size) -> Tensor:
         """[B, H * W, D] tokens. The image is resized to have one patch in each cell of `grid`."""
         network = self.network.to(pixels.device)
-        size = [
-            cells * side for cells, side in zip(grid, network.patch_embed.patch_size, strict=True)
-        ]
+        patch = network.patch_embed.patch_size
+        size = [cells * side for cells, side in zip(grid, patch, strict=True)]
         images = F.interpolate(pixels.float(), size, mode="bilinear")
         tokens = network.forward_features((images - network.mean) / network.std)
         return tokens[:, network.num_prefix_tokens :]

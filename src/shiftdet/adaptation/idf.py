@@ -92,9 +92,8 @@ class Idf(Term):
         stages: list[TwinStage] = view.features.extras["twin"]
         judges = zip(stages, self.main_discriminators, self.auxiliary_discriminators, strict=True)
         for depth, (stage, main, auxiliary) in enumerate(judges, 1):
-            assert isinstance(main, ImageDiscriminator) and isinstance(
-                auxiliary, ImageDiscriminator
-            )
+            assert isinstance(main, ImageDiscriminator)
+            assert isinstance(auxiliary, ImageDiscriminator)
             adversarial = main.loss(reverse_gradient(stage.main, settings.reversal), is_source)
             losses[f"main_image_{depth}"] = settings.image_weight * adversarial
             # No reversal: this branch is to tell the domains apart.

@@ -53,15 +53,11 @@ class PixelAlignment(Term):
     def logits(self, features: Features, reversal: float) -> list[tuple[Tensor, Tensor]]:
         """For each level, the domain logits [B, H * W] and which of them lie on the image."""
         maps = features.levels if self.settings.reads == "levels" else features.stages[-1:]
-        return [
-            (
-                judge(self.settings.reversed(level.values, reversal, channels=1))
-                .flatten(1)
-                .float(),
-                level.on_image(features.sizes),
-            )
-            for judge, level in zip(self.discriminators, maps, strict=True)
-        ]
+        found = []
+        for judge, level in zip(self.discriminators, maps, strict=True):
+            logits = judge(self.settings.reversed(level.values, reversal, channels=1))
+            found.append((logits.flatten(1).float(), level.on_image(features.sizes)))
+        return found
 
     def forward(self, seen: Seen) -> Losses:
         losses = [

@@ -68,6 +68,8 @@ class Rescale(Term):
         return areas.log() / 2, torch.cat([image.labels for image in found])
 
     def augment(self, source: Batch, target: Batch | None) -> tuple[Batch, Batch | None]:
+        if self.factor == 1:
+            return source, target
         if self.factor > 1:  # cropped, so that a step costs no more than before
             return cropped(resized(source, self.factor), source.pixels.shape[2:]), target
         return resized(source, self.factor), target

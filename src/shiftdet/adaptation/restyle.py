@@ -48,9 +48,10 @@ class Restyle(Term):
 
 def match_colours(source: Batch, target: Batch, cells: int) -> Tensor:
     """The source's pixels, with each channel's local mean and deviation those of the target."""
-    (mean, deviation), (new_mean, new_deviation) = _moments(source, cells), _moments(target, cells)
-    gain = new_deviation / deviation
     rows, columns = _cell_weights(source, cells)
+    mean, deviation = _moments(source, rows, columns)
+    new_mean, new_deviation = _moments(target, *_cell_weights(target, cells))
+    gain = new_deviation / deviation
     on_image = FeatureMap(source.pixels, 1).on_image(source.sizes).view_as(source.pixels[:, :1])
     gain, offset = (rows.mT @ grid @ columns for grid in (gain, new_mean - gain * mean))
     matched = offset.addcmul_(gain, source.pixels).round_().clamp_(0, 255).byte()
@@ -59,9 +60,9 @@ def match_colours(source: Batch, target: Batch, cells: int) -> Tensor:
     )
 
 
-def _moments(batch: Batch, cells: int) -> tuple[Tensor, Tensor]:
+def _moments(batch: Batch, *weights: Tensor) -> tuple[Tensor, Tensor]:
     """Each cell's mean and deviation, [B, 3, cells, cells]."""
-    rows, columns = (F.normalize(w, p=1, dim=-1) for w in _cell_weights(batch, cells))
+    rows, columns = (F.normalize(w, p=1, dim=-1) for w in weights)
     values = batch.pixels.contiguous().float()
     mean, square = (rows @ power @ columns.mT for power in (values, values.square()))
     return mean, ((square - mean.square()).clamp(min=0) + MIN_DEVIATION**2).sqrt()
@@ -75,8 +76,7 @@ def _cell_weights(batch: Batch, cells: int) -> list[Tensor]:
     weights, device = [], batch.sizes.device
     for length, extent in zip(batch.pixels.shape[2:], batch.sizes.flip(1).T, strict=True):
         place = (torch.arange(length, device=device) + 0.5) / extent[:, None, None, None]
-        apart = (place * cells - 0.5).clamp(0, cells - 1) - torch.arange(cells, device=device)[
-            :, None
-        ]
+        cell = torch.arange(cells, device=device)[:, None]
+        apart = (place * cells - 0.5).clamp(0, cells - 1) - cell
         weights.append((1 - apart.abs()).clamp(min=0) * (place < 1))
     return weights

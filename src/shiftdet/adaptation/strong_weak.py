@@ -65,12 +65,9 @@ class StrongWeakAlignment(Term):
         local, whole = [], []
         for view, is_source in zip(seen.views, IS_SOURCE, strict=True):
             shallow, deep = view.features.stages[0], view.features.stages[-1]
-            hidden = discriminators.local_hidden(
-                reverse_gradient(shallow.values, settings.reversal)
-            )
-            error = discriminators.local_output(hidden).flatten(1).float().sigmoid() - int(
-                is_source
-            )
+            reversed_shallow = reverse_gradient(shallow.values, settings.reversal)
+            logits = discriminators.local_output(discriminators.local_hidden(reversed_shallow))
+            error = logits.flatten(1).float().sigmoid() - int(is_source)
             local.append(masked_mean(error.square(), shallow.on_image(view.features.sizes)))
             reversed_deep = reverse_gradient(deep.values, settings.reversal)
             whole.append(discriminators.whole.loss(reversed_deep, is_source, settings.gamma))

@@ -79,11 +79,14 @@ class Term(nn.Module):
     """
 
     def forward(self, seen: Seen) -> Losses:
-        """The term's losses in one micro-batch. It is called if the term reads the target."""
+        """The term's losses in one micro-batch. It is called if any term reads the target."""
         return Losses()
 
     def augment(self, source: Batch, target: Batch | None) -> tuple[Batch, Batch | None]:
-        """Change a micro-batch's images before the detector sees them. Target boxes must stay."""
+        """Change a micro-batch's images before the detector sees them.
+
+        Target boxes must stay. To move the source's, return it with a new `truth`.
+        """
         return source, target
 
     def survey(self, detector: Detector, source: Sequence[Batch], target: Sequence[Batch]) -> None:

@@ -5,6 +5,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from shiftdet.adaptation.adversarial import domain_loss
+from shiftdet.settings import require
 
 
 class ImageDiscriminator(nn.Module):
@@ -23,8 +24,15 @@ class ImageDiscriminator(nn.Module):
             self.convs.append(nn.GroupNorm(outputs // norm_group, outputs))
             self.convs.extend([nn.ReLU(), nn.Dropout(0.5)])
         self.output = nn.Linear(widths[-1], 1)
+        # A smaller map would end as one location, and one value cannot be normalised.
+        self.least_side = stride ** (len(widths) - 1) + 1 if norm_group == 1 else 1
 
     def pooled(self, values: Tensor) -> Tensor:
+        require(
+            not self.training or max(values.shape[2:]) >= self.least_side,
+            "The images are too small for the discriminator of whole images. "
+            "Raise 'input.size', or set the term's 'norm_group' to 8.",
+        )
         return self.convs(values).mean(dim=(2, 3))
 
     def loss(self, values: Tensor, is_source: bool, gamma: float = 0.0) -> Tensor:

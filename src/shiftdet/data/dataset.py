@@ -3,7 +3,7 @@
 import hashlib
 import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from shiftdet.data.findings import Finding
+from shiftdet.settings import merge, parse
 
 ANY_CLASS = -1  # The label of a region that is ignored for every class.
 DROP = -2  # In a relabelling: the boxes of this class are left out.
@@ -39,6 +40,11 @@ class DataSettings:
     ignore: list[str] = field(default_factory=list)  # Classes whose boxes become ignore regions.
     classes: list[str] = field(default_factory=list)  # The classes to keep; empty keeps all.
     skip_bad_images: bool = False  # Leave out, with a note, images that would stop the run.
+
+
+def data_settings(settings: Mapping[str, Any]) -> DataSettings:
+    """The `data` section of a recipe's settings, whose keys may be dotted."""
+    return parse(DataSettings, merge({}, settings).get("data", {}), "data")
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,11 @@ NO_OBJECTS = Objects(
 def fold(name: str) -> str:
     """The form in which names are compared: case, outer spaces and Unicode form do not count."""
     return unicodedata.normalize("NFC", name.strip()).casefold()
+
+
+def evenly_spaced(length: int, count: int) -> list[int]:
+    """Up to `count` of the first `length` indices, from end to end."""
+    return np.linspace(0, length - 1, min(count, length), dtype=int).tolist()
 
 
 def build_table(

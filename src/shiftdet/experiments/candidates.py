@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shiftdet.adaptation.catalogue import TERMS
 from shiftdet.adaptation.term import ExtendingSettings
 from shiftdet.settings import merge, require
 from shiftdet.training.recipe import Recipe
-from shiftdet.training.recipe_files import for_terms, load_recipe
+from shiftdet.training.recipe_files import load_recipe, require_terms_used
 
 FAIR = "source_only_strong"
 # The slowest first, so that they do not start last.
@@ -37,12 +36,9 @@ def load_candidates(
             f"`adapt` does not take the setting {key!r}. "
             "Give --candidate a recipe file with the terms and the gradient rule that you want.",
         )
-    unused = changes.keys() & TERMS.keys()
 
     def load(model: str | Path, more: Mapping[str, Any]) -> Recipe:
-        own = load_recipe(model, preset).terms
-        unused.difference_update(own)
-        return load_recipe(model, preset, merge(more, for_terms(changes, own)))
+        return load_recipe(model, preset, merge(merge({}, more), changes), shared=True)
 
     fair = load(FAIR, {"evaluations": STAGES, "label_free.use": "log"})
     require(fair.total_steps >= STAGES, f"`adapt` needs {STAGES} steps or more.")
@@ -58,10 +54,7 @@ def load_candidates(
         )
         own = load(model, {"detector.type": kind})
         recipes.append(_branch(fair, replace(own, name=own.name.replace(written, kind))))
-    require(
-        not unused,
-        f"No candidate has the term {min(unused, default='')!r}, so it takes no settings.",
-    )
+    require_terms_used(changes, recipes)
     names = [fair.name, *(recipe.name for recipe in recipes)]
     for name in names:
         require(names.count(name) == 1, f"Two candidates are named {name}. Rename or drop one.")

@@ -1,14 +1,14 @@
 """`shiftdet check`: what a data set holds, what is wrong with it, and how two differ."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shiftdet.data import files
-from shiftdet.data.dataset import Dataset, DataSettings, fold
+from shiftdet.data.dataset import Dataset, DataSettings, data_settings, fold
 from shiftdet.data.domains import shared_images
 from shiftdet.data.findings import by_kind, summarise
 from shiftdet.data.locating import parse_location
@@ -16,7 +16,7 @@ from shiftdet.data.reading import survey
 from shiftdet.errors import ShiftdetError
 from shiftdet.evaluation.matching import AREA_RANGES
 from shiftdet.experiments.terminal import results, show_table
-from shiftdet.settings import merge, parse
+from shiftdet.settings import merge, require
 
 SIZES = ("small", "medium", "large")
 FILES_SHOWN = 10
@@ -124,12 +124,9 @@ def show_check(result: CheckResult) -> None:
 def _data_settings(settings: DataSettings | Mapping[str, Any] | None) -> DataSettings:
     if settings is None or isinstance(settings, DataSettings):
         return settings or DataSettings()
-    return parse(_Sections, merge({}, settings)).data
-
-
-@dataclass(frozen=True)
-class _Sections:
-    data: DataSettings = field(default_factory=DataSettings)
+    for key in merge({}, settings):
+        require(key == "data", f"`check` takes only the settings under 'data', not {key!r}.")
+    return data_settings(settings)
 
 
 def _parts(result: CheckResult) -> list[CheckResult]:

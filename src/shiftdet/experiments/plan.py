@@ -1,20 +1,22 @@
 """The distinct runs behind the studies, and the data that each one reads."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from shiftdet.data.classes import select_classes
-from shiftdet.data.dataset import Domains
+from shiftdet.data.dataset import DataSettings, Domains
 from shiftdet.data.reading import read_dataset
 from shiftdet.data.scenarios import SCENARIOS
+from shiftdet.data.scenes import scenes_in, write_scenes
+from shiftdet.experiments.folders import METRICS
 from shiftdet.experiments.runs import Run, read_data
 from shiftdet.experiments.studies import load_studies, load_variants
-from shiftdet.settings import merge, unknown
+from shiftdet.settings import merge, require, unknown
 from shiftdet.training.recipe import Recipe
-from shiftdet.training.recipe_files import for_terms, load_recipe
+from shiftdet.training.recipe_files import load_recipe, require_terms_used
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,14 @@ class Pair:
 
     name: str  # begins the names of its runs' folders; empty if there is no other pair
     title: str
+    identity: str  # results on different data never share a report
     source: str
     target: str
     val: str
     settings: Mapping[str, Any] = field(default_factory=dict)
     has_target_labels: bool = True
     lacks: tuple[str, ...] = ()  # advice, for each archive that is not there
+    generate: Callable[[], object] | None = None  # writes the data, if it is not there beforehand
 
 
 def benchmark_pairs(data_root: Path) -> dict[str, Pair]:
@@ -36,12 +40,27 @@ def benchmark_pairs(data_root: Path) -> dict[str, Pair]:
         name: Pair(
             name,
             scenario.title,
+            "the benchmarks",
             *scenario.locations(data_root),
             settings={"data": asdict(scenario.settings)},
             lacks=tuple(a.advice(data_root / a.folder) for a in scenario.missing(data_root)),
         )
         for name, scenario in SCENARIOS.items()
     }
+
+
+def own_pair(source: str, target: str, val: str, settings: DataSettings) -> Pair:
+    datasets = [read_dataset(location, settings) for location in (source, target, val)]
+    require(datasets[2].labelled, f"The studies are scored on --val, and {val} has no labels.")
+    identity = "the pair " + "-".join(data.without_labels().fingerprint[:8] for data in datasets)
+    pair = Pair("", f"{source} to {target}", identity, source, target, val)
+    return replace(pair, has_target_labels=datasets[1].labelled)
+
+
+def generated_pair(folder: Path) -> Pair:
+    scenes, title = scenes_in(folder), "generated scenes"
+    locations = str(scenes.source), str(scenes.target), str(scenes.target_val)
+    return Pair("", title, title, *locations, generate=lambda: write_scenes(folder))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +94,14 @@ class Plan:
             for scenario in SCENARIOS:
                 if (scenario, variant) in used:
                     self._add(pairs[scenario], variant)
+        require_terms_used(settings, (runs[0].recipe for runs in self._distinct.values()))
 
     def _add(self, pair: Pair, name: str) -> None:
         if (pair.name, name) in self._cells:
             return
         variant = self.variants[name]
         changes = merge(merge(pair.settings, self.settings), variant.set)
-        own = load_recipe(variant.model, self.preset, variant.set).terms
-        recipe = load_recipe(variant.model, self.preset, for_terms(changes, own))
+        recipe = load_recipe(variant.model, self.preset, changes, shared=True)
         target = pair.target if recipe.needs_target else None
         data = (pair.target if variant.oracle else pair.source, target, pair.val)
         obstacle = "no data" if pair.lacks else None
@@ -101,6 +120,9 @@ class Plan:
         """The scenarios and variants that a study trains."""
         rows, scenarios = self.studies[study].rows, self.studies[study].scenarios
         return [(scenario, row.run) for scenario in scenarios for row in rows if row.run]
+
+    def variants_on(self, scenario: str) -> list[str]:
+        return [variant for pair, variant in self._cells if pair == self.pairs[scenario].name]
 
     def runs(self, scenario: str, variant: str) -> list[PlannedRun]:
         """One for each seed."""
@@ -123,6 +145,9 @@ class Plan:
                         chosen[run] = [*dict.fromkeys([*chosen.get(run, []), study])]
         return dict(sorted(chosen.items(), key=lambda item: item[0].recipe.seed))
 
+    def is_done(self, run: PlannedRun) -> bool:
+        return (self.folder_of(run) / METRICS).exists()
+
     def folder_of(self, run: PlannedRun) -> Path:
         return self.folder / "runs" / run.name
 
@@ -132,9 +157,7 @@ class Plan:
         if key not in self._domains:
             domains = read_data(run.recipe, run.classes_of or source, target, val)
             if run.classes_of:
-                labelled = select_classes(
-                    read_dataset(source, run.recipe.data), domains.source.classes
-                )
-                domains = replace(domains, source=labelled)
+                labelled = read_dataset(source, run.recipe.data)
+                domains = replace(domains, source=select_classes(labelled, domains.source.classes))
             self._domains[key] = domains
         return Run(run.recipe, self._domains[key], self.folder_of(run))

@@ -6,16 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shiftdet.data.dataset import DataSettings
-from shiftdet.data.reading import read_dataset
+from shiftdet.data.dataset import DataSettings, data_settings
 from shiftdet.data.scenarios import SCENARIOS
-from shiftdet.data.scenes import scenes_in, write_scenes
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments import cluster
-from shiftdet.experiments.folders import METRICS, claim
-from shiftdet.experiments.plan import Pair, Plan, PlannedRun, benchmark_pairs
+from shiftdet.experiments.folders import claim
+from shiftdet.experiments.plan import (
+    Pair,
+    Plan,
+    PlannedRun,
+    benchmark_pairs,
+    generated_pair,
+    own_pair,
+)
 from shiftdet.experiments.results import read_result
-from shiftdet.experiments.runs import Run, data_settings
+from shiftdet.experiments.runs import Run
 from shiftdet.experiments.scheduling import Queue, run_queue
 from shiftdet.experiments.study_results import write_studies
 from shiftdet.experiments.terminal import points, say
@@ -24,7 +29,6 @@ from shiftdet.settings import flatten, require
 from shiftdet.training.model import fetch_pretrained
 
 MAX_SEEDS = 100
-SCENES = "generated scenes"
 
 
 @dataclass(frozen=True)
@@ -69,14 +73,15 @@ def reproduce(
     capacity.share(workers)
     for planned in possible:
         planned.recipe.check_workers(workers)
-    titles = [*dict.fromkeys(pair.title for pair in pairs.values())]
-    if titles != [SCENES]:  # a mistake in the data must not leave a claimed folder behind
+    pair = next(iter(pairs.values()))
+    if not pair.generate:  # a mistake in the data must not leave a claimed folder behind
+        for planned in possible:
+            plan.prepare(planned)
+    identity = {"preset": plan.preset, "data": pair.identity, **plan.settings}
+    with claim(folder, "reproduce", flatten(identity)):
+        if pair.generate:
+            pair.generate()
         runs = {planned: plan.prepare(planned) for planned in possible}
-    identity = {"preset": plan.preset, "data": _data_identity(plan, possible[0])}
-    with claim(folder, "reproduce", flatten({**identity, **plan.settings})):
-        if titles == [SCENES]:
-            write_scenes(folder / "scenes")
-            runs = {planned: plan.prepare(planned) for planned in possible}
         say(*dict.fromkeys(note for run in runs.values() for note in run.domains.notes))
         _train_and_report(plan, runs, chosen, workers, capacity)
     require(not missing, " ".join([f"{folder / 'report.html'} lacks some data sets.", *missing]))
@@ -90,37 +95,14 @@ def _pairs(
     if any(own):
         require(all(own), "Your own pair needs all three of --source, --target and --val.")
         source, target, val = map(str, own)
-        require(
-            read_dataset(val, settings).labelled,
-            f"The studies are scored on --val, and {val} has no labels.",
-        )
-        labelled = read_dataset(target, settings).labelled
-        pair = Pair("", f"{source} to {target}", source, target, val, has_target_labels=labelled)
-    elif data_root:
+        return dict.fromkeys(SCENARIOS, own_pair(source, target, val, settings))
+    if data_root:
         return benchmark_pairs(Path(data_root).expanduser().resolve())
-    else:
-        scenes = scenes_in(folder / "scenes")
-        pair = Pair("", SCENES, str(scenes.source), str(scenes.target), str(scenes.target_val))
-    return dict.fromkeys(SCENARIOS, pair)
-
-
-def _data_identity(plan: Plan, run: PlannedRun) -> str:
-    """Results on different data never share a report."""
-    pair = next(iter(plan.pairs.values()))
-    if pair.name or pair.title == SCENES:
-        return "the benchmarks" if pair.name else SCENES
-    own = (
-        read_dataset(path, run.recipe.data, labels=False)
-        for path in (pair.source, pair.target, pair.val)
-    )
-    return "the pair " + "-".join(dataset.fingerprint[:8] for dataset in own)
+    return dict.fromkeys(SCENARIOS, generated_pair(folder / "scenes"))
 
 
 def _state(plan: Plan, chosen: Mapping[PlannedRun, list[str]]) -> Reproduction:
-    states = {
-        run.name: "done" if (plan.folder_of(run) / METRICS).exists() else run.obstacle or "to do"
-        for run in chosen
-    }
+    states = {run.name: "done" if plan.is_done(run) else run.obstacle or "to do" for run in chosen}
     studies = dict.fromkeys(study for names in chosen.values() for study in names)
     lacking = [
         advice
@@ -140,8 +122,7 @@ def _train_and_report(
     capacity: cluster.Capacity,
 ) -> None:
     pending = [run for run in runs.values() if not run.finished]
-    for recipe in {run.recipe.detector.backbone: run.recipe for run in pending}.values():
-        fetch_pretrained(recipe)
+    fetch_pretrained(run.recipe for run in pending)
     for run in runs.values():
         if run.finished:
             with run.claimed():  # refuses a result that another recipe or other data gave

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from shiftdet.data.dataset import evenly_spaced
 from shiftdet.evaluation.metrics import Scores
 from shiftdet.experiments.folders import METRICS, write_json
 from shiftdet.experiments.inference import scores_as_json
 from shiftdet.experiments.runs import Run
 from shiftdet.experiments.terminal import say
-from shiftdet.report.run_page import Sample, write_run_report
+from shiftdet.report.drawing import Sample
+from shiftdet.report.run_page import write_run_report
 from shiftdet.training.examiner import SCORES_FILE
 from shiftdet.training.history import read_history
 from shiftdet.training.predictor import Predictor
@@ -86,6 +86,6 @@ def samples(run: Run, count: int = PICTURES, predictor: Predictor | None = None)
     """Detections on evenly spaced images of the validation data, else the target or the source."""
     *_, dataset = run.datasets.values()
     dataset = dataset.with_classes(run.domains.source.classes)  # a bare folder has none
-    indices = np.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=int).tolist()
+    indices = evenly_spaced(len(dataset), count)
     predictions = (predictor or load_predictor(run.folder)).predict(dataset, indices)
     return [Sample(dataset, *pair) for pair in zip(indices, predictions, strict=True)]

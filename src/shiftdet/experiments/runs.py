@@ -1,6 +1,6 @@
 """A run, prepared: its recipe, its data and the folder that records it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from shiftdet.data.dataset import Dataset, DataSettings, Domains
+from shiftdet.data.dataset import Dataset, Domains
 from shiftdet.data.domains import read_domains
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments.folders import METRICS, claim
-from shiftdet.settings import flatten, merge, parse
+from shiftdet.settings import flatten
 from shiftdet.training.examiner import SCORES_FILE
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.recipe_files import save_recipe
@@ -72,10 +72,6 @@ def _drop_parser(settings: Any) -> None:
             delattr(type(settings), "__msgspec_cache__")
         for section in vars(settings).values():
             _drop_parser(section)
-
-
-def data_settings(settings: Mapping[str, Any]) -> DataSettings:
-    return parse(DataSettings, merge({}, settings).get("data", {}), "data")
 
 
 def read_data(

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from shiftdet.settings import parse, read_yaml
 
 FILES = ("overview", "cagrad", "csda")
+FigureKind = Literal["inner_products", "convergence", "detections", "embedding", "sizes"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +34,7 @@ class Study:
     title: str
     scenarios: tuple[str, ...]
     rows: tuple[Row, ...]
-    figure: Literal["inner_products", "convergence", "detections", "embedding", "sizes"] | None = (
-        None
-    )
+    figure: FigureKind | None = None
     classes: tuple[str, ...] = ()  # adds a table by class; the order of the rows' `parts`
     sizes: bool = False  # adds a table by object size
     sweeps: str | None = None  # adds a plot against this setting

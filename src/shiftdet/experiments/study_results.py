@@ -1,7 +1,6 @@
 """Gathering the runs' results for the studies' tables and figures."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -29,13 +28,13 @@ SHOWN_IMAGES = 4  # in a figure of detections
 
 def write_studies(plan: Plan, errors: Mapping[str, str]) -> None:
     """Report every study that this command or an earlier one chose. `errors` is by run name."""
+    settings = {scenario: _setting(plan, scenario) for scenario in SCENARIOS}
     sections = [
-        _Results(plan, study, errors).section(name)
+        _Results(plan, study, settings, errors).section(name)
         for name, study in plan.studies.items()
         if (plan.folder / "studies" / name / MANIFEST).exists()
     ]
-    settings = [_setting(plan, scenario) for scenario in SCENARIOS]
-    write_study_report(plan.folder, sections, settings, errors)
+    write_study_report(plan.folder, sections, [*settings.values()], errors)
     for folder in (plan.folder, *(plan.folder / "studies" / section.name for section in sections)):
         write_json(folder / METRICS, {"format_version": FORMAT_VERSION, "preset": plan.preset})
 
@@ -51,29 +50,31 @@ def _setting(plan: Plan, scenario: str) -> Setting:
 def _is_whole(plan: Plan, scenario: str) -> bool:
     """Whether the finished runs had the benchmark's images. Its releases differ by a few."""
     published = dict(zip(("source", "target", "val"), SCENARIOS[scenario].images, strict=True))
-    for path in plan.folder.glob(f"runs/{scenario}-*/{METRICS}"):
-        wanted = published | (
-            {"source": published["target"]} if "oracle" in path.parent.name else {}
-        )
-        for role, data in json.loads(path.read_bytes())["data"].items():
-            if not math.isclose(data["images"], wanted[role], rel_tol=0.01):
+    for variant in plan.variants_on(scenario):
+        trains_on = "target" if plan.variants[variant].oracle else "source"
+        wanted = published | {"source": published[trains_on]}
+        for run in filter(plan.is_done, plan.runs(scenario, variant)):
+            used = json.loads((plan.folder_of(run) / METRICS).read_bytes())["data"]
+            if any(abs(used[role]["images"] / wanted[role] - 1) > 0.01 for role in used):
                 return False
     return True
 
 
 class _Results:
-    def __init__(self, plan: Plan, study: Study, errors: Mapping[str, str]) -> None:
-        self.plan, self.study, self.errors = plan, study, errors
+    def __init__(
+        self, plan: Plan, study: Study, settings: Mapping[str, Setting], errors: Mapping[str, str]
+    ) -> None:
+        self.plan, self.study, self.settings, self.errors = plan, study, settings, errors
 
     def section(self, name: str) -> Section:
         study = self.study
         if study.figure:
             # A pair that stands for several scenarios is drawn once.
             scenarios = {self.plan.pairs[s].title: s for s in study.scenarios}.values()
-            figures = [(_setting(self.plan, s), self._figure(s)) for s in scenarios]
+            figures = [(self.settings[s], self._figure(s)) for s in scenarios]
             return Section(name, study.title, study.notes, [], figures)
         tables = [table for scenario in study.scenarios for table in self._tables(scenario)]
-        curves = [(_setting(self.plan, s), self._sweep(s)) for s in study.scenarios if study.sweeps]
+        curves = [(self.settings[s], self._sweep(s)) for s in study.scenarios if study.sweeps]
         return Section(name, study.title, study.notes, tables, curves)
 
     def _outcomes(self, scenario: str) -> list[Outcome]:
@@ -85,7 +86,7 @@ class _Results:
         if row.run is None:
             return outcome
         runs = self.plan.runs(scenario, row.run)
-        finished = [run for run in runs if (self.plan.folder_of(run) / METRICS).exists()]
+        finished = [run for run in runs if self.plan.is_done(run)]
         results = {
             run.recipe.seed: read_result(self.plan.folder_of(run)).scores for run in finished
         }
@@ -102,11 +103,7 @@ class _Results:
         )
 
     def _tables(self, scenario: str) -> list[Table]:
-        study, outcomes, setting = (
-            self.study,
-            self._outcomes(scenario),
-            _setting(self.plan, scenario),
-        )
+        study, outcomes, setting = self.study, self._outcomes(scenario), self.settings[scenario]
         tables = [study_tables.main_table(scenario, outcomes, setting)]
         if study.classes:
             tables += study_tables.class_tables(scenario, outcomes, setting, study.classes)
@@ -143,14 +140,10 @@ class _Results:
         if kind == "sizes":
             return study_figures.size_figure(outcomes)
         if kind in ("inner_products", "convergence"):
-            draw = (
-                study_figures.convergence_figure
-                if kind == "convergence"
-                else study_figures.inner_product_figure
-            )
-            return draw(
-                [(o, [read_history(plan.folder_of(run)) for run in runs[o.name]]) for o in outcomes]
-            )
+            rows = [(o, [read_history(plan.folder_of(r)) for r in runs[o.name]]) for o in outcomes]
+            if kind == "convergence":
+                return study_figures.convergence_figure(rows)
+            return study_figures.inner_product_figure(rows)
         if plan.pairs[scenario].lacks:
             return None
         first = {name: plan.prepare(seeds[0]) for name, seeds in runs.items()}

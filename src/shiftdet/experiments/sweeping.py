@@ -13,11 +13,9 @@ from shiftdet.experiments.folders import MANIFEST
 from shiftdet.experiments.runs import Run
 from shiftdet.experiments.scheduling import Queue, as_report, run_queue
 from shiftdet.experiments.terminal import points, say, show_settings
-from shiftdet.experiments.tracking import Mirror, Tracker
+from shiftdet.experiments.tracking import MLFLOW_STATUS, Mirror, Tracker
 from shiftdet.experiments.trials import Sweep, Trial
 from shiftdet.training.recipe import Recipe
-
-MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
 
 def run_trials(

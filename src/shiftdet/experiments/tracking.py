@@ -25,6 +25,7 @@ from shiftdet.training.history import HistoryTail
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 SECONDS_BETWEEN_SYNCS = 3
 METRICS_PER_REQUEST = 1000  # the most that MLflow stores in one transaction
 PACKAGES = ("shiftdet", "torch", "torchvision", "timm", "ray", "mlflow")

@@ -50,7 +50,7 @@ def complete(run: Run, workers: int, capacity: cluster.Capacity) -> RunResult:
     """Do whatever the run's folder and MLflow still lack."""
     share = capacity.share(workers)
     if not run.trained:
-        fetch_pretrained(run.recipe)
+        fetch_pretrained([run.recipe])
     with run.claimed():
         introduce(run)
         if run.trained:

@@ -80,8 +80,7 @@ def tune(
     base = plan.run(plan.recipe({}), Path(out).resolve())
     for recipe in probes:
         _check(plan.run(recipe, base.folder), search, workers)
-    for recipe in {recipe.detector.backbone: recipe for recipe in probes}.values():
-        fetch_pretrained(recipe)
+    fetch_pretrained(probes)
 
     with claim(base.folder, "tune", _identity(base, search)):
         introduce(base)
@@ -164,9 +163,8 @@ def _finish(name: str, sweep: Sweep, base: Run, plan: _Plan) -> SweepResult:
     if not (ranked := ranked_candidates(trials)):
         raise ShiftdetError(f"No trial finished. {base.folder / 'trials.csv'} lists their errors.")
     best, path = ranked[0].settings, base.folder / BEST_RECIPE
-    save_recipe(plan.recipe(best), path)
-    origin = f"# Chosen by a sweep, {'with' if used_labels else 'without'} the target's labels.\n"
-    path.write_bytes(origin.encode() + path.read_bytes())
+    origin = f"Chosen by a sweep, {'with' if used_labels else 'without'} the target's labels."
+    save_recipe(plan.recipe(best), path, origin)
     summary: dict[str, Any] = {
         "map50": None,
         "map50" if used_labels else "label_free_score": ranked[0].mean,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shiftdet.data.dataset import ANY_CLASS, Dataset
+from shiftdet.data.dataset import ANY_CLASS, Dataset, evenly_spaced
 from shiftdet.data.findings import by_kind
 from shiftdet.data.images import read_image
 from shiftdet.report.drawing import PICTURE_SIDE, draw_boxes
@@ -46,7 +46,7 @@ def _sheet(dataset: Dataset) -> list[tuple[str, str]]:
     rows = {name: row for row, name in enumerate(dataset.table["file_name"].to_pylist())}
     examples = [group[0].file for group in by_kind(dataset.findings).values()]
     flagged = [rows[name] for name in examples if name in rows][: PICTURES // 2]
-    spread = np.linspace(0, len(dataset) - 1, min(len(dataset), PICTURES), dtype=int).tolist()
+    spread = evenly_spaced(len(dataset), PICTURES)
     sheet = []
     for row in list(dict.fromkeys(flagged + spread))[:PICTURES]:
         objects = dataset.objects(row)

@@ -11,8 +11,6 @@ from shiftdet.report import curves
 from shiftdet.report.drawing import Sample
 from shiftdet.report.page import save_figure, save_gallery, write_page
 
-__all__ = ["Sample", "write_run_report"]
-
 
 def write_run_report(
     folder: Path,

@@ -26,7 +26,7 @@ class Spread:
 
     @classmethod
     def of_difference(cls, scores: BySeed, baseline: BySeed) -> "Spread":
-        return cls.of({seed: scores[seed] - baseline[seed] for seed in scores if seed in baseline})
+        return cls.of(paired_differences(scores, baseline))
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -49,6 +49,10 @@ class Spread:
             return "one seed" if self.seeds else ""
         low, high = self.interval
         return "gain" if low > 0 else "loss" if high < 0 else "within noise"
+
+
+def paired_differences(scores: BySeed, baseline: BySeed) -> BySeed:
+    return {seed: scores[seed] - baseline[seed] for seed in scores if seed in baseline}
 
 
 def _signed(value: float) -> str:

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from shiftdet.report.curves import History, draw_histograms, series
 from shiftdet.report.drawing import Sample, draw_sample
 from shiftdet.report.figures import COLOURS, DPI, GREY, label_steps, panels, paper_style
+from shiftdet.report.seeds import paired_differences
 from shiftdet.report.study_tables import SIZES, Outcome
 
 Histories = Sequence[tuple[Outcome, Sequence[History]]]  # each row's, one for each seed
@@ -85,8 +86,7 @@ def size_figure(outcomes: Sequence[Outcome]) -> Figure | None:
             key = f"{kind}_{size}"
             names.append(size if compared[0][1].values(key) else f"{size}\n(no objects)")
             for number, (outcome, baseline) in enumerate(compared):
-                ours, theirs = outcome.values(key), baseline.values(key)
-                gains = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
+                gains = [*paired_differences(outcome.values(key), baseline.values(key)).values()]
                 place = tick + (number - (len(compared) - 1) / 2) * width
                 label = None if tick else outcome.name
                 panel.bar(place, np.mean(gains or [0]), width, color=COLOURS[number], label=label)

@@ -29,12 +29,8 @@ class Examiner:
         workers: Workers,
         earlier: list[Row],
     ) -> None:
-        self.predictor, self.domains, self.folder, self.workers = (
-            predictor,
-            domains,
-            folder,
-            workers,
-        )
+        self.predictor, self.domains = predictor, domains
+        self.folder, self.workers = folder, workers
         self._settings = predictor.recipe.label_free
         self._scored = [row for row in earlier if selection.SCORE in row]
         self._scores: Scores | None = None

@@ -55,10 +55,8 @@ def fit(
     step = Step(Model(recipe, len(classes)), workers)
     predictor = Predictor(step.model.result, recipe, classes, workers.device)
     first, earlier = _resume(step, folder, start)
-    journal, examiner = (
-        Journal(recipe, feed, workers, earlier),
-        Examiner(predictor, domains, folder, workers, earlier),
-    )
+    journal = Journal(recipe, feed, workers, earlier)
+    examiner = Examiner(predictor, domains, folder, workers, earlier)
     del earlier
     timer = checkpoints.CheckpointTimer(first, recipe.total_steps)
 

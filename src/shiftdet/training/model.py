@@ -1,5 +1,6 @@
 """A detector and its loss terms, built from a recipe."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -76,10 +77,11 @@ def build_detector(recipe: Recipe, classes: int, *, pretrained: bool = True) -> 
     return detector
 
 
-def fetch_pretrained(recipe: Recipe) -> None:
+def fetch_pretrained(recipes: Iterable[Recipe]) -> None:
     """Download the initial weights if need be, and fail early if they or the taps do not fit."""
     with torch.random.fork_rng(devices=[]):
-        Model(recipe, classes=1)
+        for recipe in {recipe.networks: recipe for recipe in recipes}.values():
+            Model(recipe, classes=1)
 
 
 def place(module: nn.Module, device: torch.device) -> None:

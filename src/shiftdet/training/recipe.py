@@ -9,6 +9,7 @@ from typing import Any, Literal
 from shiftdet.adaptation.term import TermSettings
 from shiftdet.data.dataset import DataSettings
 from shiftdet.data.transforms import InputSettings
+from shiftdet.detectors.backbone import NetworkSettings
 from shiftdet.detectors.detector import DetectorSettings
 from shiftdet.settings import require, require_positive, require_shares
 from shiftdet.training.cagrad import CagradSettings
@@ -95,6 +96,13 @@ class Recipe(RunSettings):
     @property
     def aligns(self) -> bool:
         return any(term.aligns for term in self.terms.values())
+
+    @property
+    def networks(self) -> tuple[NetworkSettings, ...]:
+        """The backbone, and any network that a term brings."""
+        parts = (self.detector, *self.terms.values())
+        values = (value for part in parts for value in vars(part).values())
+        return tuple(value for value in values if isinstance(value, NetworkSettings))
 
     @property
     def initial_weights(self) -> str:

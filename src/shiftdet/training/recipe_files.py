@@ -4,7 +4,7 @@ Later layers win: the dataclasses' defaults, the detector's preset, the file, th
 section for the preset, and the caller's overrides.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import fields
 from importlib.resources import files
 from pathlib import Path
@@ -17,7 +17,6 @@ from shiftdet.atomic import replacing
 from shiftdet.detectors.catalogue import DETECTORS
 from shiftdet.errors import ShiftdetError
 from shiftdet.settings import (
-    flatten,
     merge,
     parse,
     read_yaml,
@@ -28,7 +27,6 @@ from shiftdet.settings import (
 from shiftdet.training.recipe import FORMAT_VERSION, Recipe, RunSettings
 
 PRESETS = ("smoke", "small", "full")
-WEIGHTS_KEYS = ("detector.backbone.weights", "dino.network.weights")
 RUN_KEYS = tuple(field.name for field in fields(RunSettings))
 
 
@@ -46,8 +44,12 @@ def load_recipe(
     overrides: Mapping[str, Any] | None = None,
     *,
     default_preset: str = "small",
+    shared: bool = False,
 ) -> Recipe:
-    """The recipe of a bundled model or a YAML file. `overrides` may have dotted keys."""
+    """The recipe of a bundled model or a YAML file. `overrides` may have dotted keys.
+
+    If they are `shared` with other recipes, those of a term that this one lacks are left out.
+    """
     path = _locate(model)
     written, changes = merge({}, read_yaml(path)), merge({}, overrides or {})
     require("preset" not in changes, "Choose the preset with --preset, not as a setting.")
@@ -66,16 +68,19 @@ def load_recipe(
     # Overriding `terms` drops a term with its section. Any other unused section is a mistake.
     for dropped in set(_term_names(own)) - set(_term_names(own | changes)):
         own.pop(dropped, None)
-    own = merge(own, changes)
+    own = merge(own, _for_terms(changes, _term_names(own | changes)) if shared else changes)
     sizes = _preset_values(preset, _detector_type(own), _term_names(own))
-    values = merge({"name": path.stem, "preset": preset, **sizes}, own)
-    for key in WEIGHTS_KEYS:  # workers do not start in the user's directory
-        if isinstance(weights := flatten(values).get(key), str):
-            values = merge(values, {key: str(Path(weights).expanduser().absolute())})
-    return recipe_from_dict(values)
+    return recipe_from_dict(merge({"name": path.stem, "preset": preset, **sizes}, own))
 
 
-def for_terms(settings: Mapping[str, Any], terms: Container[str]) -> dict[str, Any]:
+def require_terms_used(shared: Mapping[str, Any], recipes: Iterable[Recipe]) -> None:
+    """Refuse a `shared` setting of a term that none of the recipes has."""
+    unused = (merge({}, shared).keys() & TERMS.keys()).difference(*(r.terms for r in recipes))
+    if unused:
+        raise ShiftdetError(f"None of the runs has the term {min(unused)!r}. Drop its settings.")
+
+
+def _for_terms(settings: Mapping[str, Any], terms: Container[str]) -> dict[str, Any]:
     """Sections of settings, without those of any term that is not among `terms`."""
     return {key: value for key, value in settings.items() if key in terms or key not in TERMS}
 
@@ -92,7 +97,7 @@ def _locate(model: str | Path) -> Path:
 def _preset_values(preset: str, detector: str, terms: list[str]) -> dict[str, Any]:
     presets = read_yaml(Path(__file__).with_name("presets.yaml"))[preset]
     values = merge(presets.get("all", {}), presets[detector])
-    return for_terms(values, terms)
+    return _for_terms(values, terms)
 
 
 def recipe_from_dict(values: Mapping[str, Any]) -> Recipe:
@@ -118,8 +123,9 @@ def recipe_from_dict(values: Mapping[str, Any]) -> Recipe:
     return recipe
 
 
-def save_recipe(recipe: Recipe, path: Path) -> None:
+def save_recipe(recipe: Recipe, path: Path, comment: str = "") -> None:
     with replacing(path) as file:
+        file.write(f"# {comment}\n".encode() if comment else b"")
         yaml.safe_dump(recipe.to_dict(), file, encoding="utf-8", sort_keys=False)
 
 

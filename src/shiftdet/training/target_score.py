@@ -8,7 +8,7 @@ from torch import Tensor
 from shiftdet.adaptation.restyle import RestyleSettings, match_colours
 from shiftdet.data import transforms
 from shiftdet.data.batches import prefetch, stack_images
-from shiftdet.data.dataset import Dataset
+from shiftdet.data.dataset import Dataset, evenly_spaced
 from shiftdet.data.images import read_image
 from shiftdet.evaluation.label_free import TargetScore, target_score
 from shiftdet.evaluation.predictions import Prediction
@@ -22,11 +22,8 @@ def score_on_target(
     predictor: Predictor, source: Dataset, target: Dataset, workers: Workers, images: int
 ) -> TargetScore:
     """Every model of a pair is scored on the same images, about `images` of each domain."""
-    settings, sources, targets = (
-        predictor.recipe.input,
-        _source_rows(source, images),
-        _spread(len(target), images),
-    )
+    settings = predictor.recipe.input
+    sources, targets = _source_rows(source, images), evenly_spaced(len(target), images)
 
     def load(dataset: Dataset, row: int) -> Tensor:
         return transforms.resize(read_image(dataset.path(row)), settings.size, settings)
@@ -34,9 +31,8 @@ def score_on_target(
     def restyle(place: int) -> Tensor:
         pair = load(source, sources[place]), load(target, targets[place % len(targets)])
         ours, theirs = (stack_images([image], pad_to=1) for image in pair)
-        return match_colours(ours, theirs, RestyleSettings.cells)[
-            0, :, : pair[0].shape[1], : pair[0].shape[2]
-        ]
+        _, height, width = pair[0].shape
+        return match_colours(ours, theirs, RestyleSettings.cells)[0, :, :height, :width]
 
     def both_views(image: Tensor) -> tuple[Prediction, Prediction]:
         mirrored = predictor.predict_image(image.flip(-1))
@@ -56,15 +52,11 @@ def score_on_target(
     return target_score(truths, workers.unshare(restyled), plain, mirrored, predictor.classes)
 
 
-def _spread(length: int, count: int) -> list[int]:
-    return np.linspace(0, length - 1, min(count, length), dtype=int).tolist()
-
-
 def _source_rows(source: Dataset, count: int) -> list[int]:
     """Evenly spaced images, and more where those would leave out a rare class."""
-    rows, objects = set(_spread(len(source), count)), source.all_objects
+    rows, objects = set(evenly_spaced(len(source), count)), source.all_objects
     for label in range(len(source.classes)):
         holders = np.unique(source.owners[(objects.labels == label) & ~objects.crowd])
         if len(rows.intersection(holders.tolist())) < MIN_IMAGES_OF_A_CLASS:
-            rows.update(holders[_spread(len(holders), MIN_IMAGES_OF_A_CLASS)].tolist())
+            rows.update(holders[evenly_spaced(len(holders), MIN_IMAGES_OF_A_CLASS)].tolist())
     return sorted(rows)
