@@ -256,7 +256,7 @@ def export(run: str, out: str) -> None:
 def check(as_json: bool, **options: Any) -> None:
     """Validate a data set, and compare it with another.
 
-    The exit status is 1 if training would stop on it.
+    The exit status is 1 if an image or a label is faulty.
     """
     from shiftdet.experiments.checking import show_check
 

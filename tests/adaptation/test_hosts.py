@@ -10,9 +10,12 @@ from torch.nn.functional import softplus
 
 from shiftdet.adaptation.hierarchical import ScaleReduction
 from shiftdet.adaptation.idf import distance
+from shiftdet.adaptation.pixel import PixelSettings
 from shiftdet.adaptation.pseudo_labels import as_truth
 from shiftdet.adaptation.twin_backbone import TwinStage, attention_mask
+from shiftdet.adaptation.whole_image import ImageDiscriminator
 from shiftdet.detectors.structures import Detections
+from shiftdet.errors import ShiftdetError
 from shiftdet.training.step import Step
 from shiftdet.training.workers import Workers
 
@@ -129,3 +132,16 @@ def test_only_confident_boxes_with_an_area_become_pseudo_labels():
     assert truth.is_object.tolist() == [[True, False, False], [False] * 3]
     assert truth.boxes[0, 0].tolist() == [0, 0, 9, 9] and truth.labels[0, 0] == 2
     assert as_truth([detections[:0]], min_score=0.8).is_object.tolist() == [[False]]
+
+
+def test_images_too_small_for_a_norm_of_single_channels_are_named():
+    judge = ImageDiscriminator([4, 4, 4, 4], norm_group=1)
+    assert judge.pooled(torch.randn(1, 4, 8, 9)).shape == (1, 4)
+    with pytest.raises(ShiftdetError, match=r"input\.size"):
+        judge.pooled(torch.randn(1, 4, 8, 8))
+
+
+def test_a_loss_that_would_never_be_computed_is_refused(monkeypatch):
+    monkeypatch.setattr(PixelSettings, "reads_target", False)
+    with pytest.raises(ShiftdetError, match=r"'pixel'.*reads_target"):
+        model_of("source_only_fcos", {"terms": ["pixel"]})

@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 import torch
 from builders import truth_of
-from PIL import Image
+from PIL import ExifTags, Image
 
 from shiftdet.data.batches import Sampler, prefetch
 from shiftdet.data.dataset import Objects
+from shiftdet.data.images import read_image
+from shiftdet.data.reading import read_dataset
 from shiftdet.data.transforms import InputSettings, resize
 
 
@@ -23,6 +25,9 @@ class WhiteBoxes:
 
     def __len__(self):
         return 5
+
+    def size(self, index):
+        return 100 + 20 * index, 160
 
     def path(self, index):
         return self.folder / f"{index}.png"
@@ -48,6 +53,20 @@ def test_boxes_follow_their_pixels_through_jitter_and_flips(sampler):
             sizes.add(size.min().item())
             on_the_left.add(bool(box[0] + box[2] < size[0]))
     assert len(sizes) > 3 and on_the_left == {True, False}
+
+
+def test_a_large_turned_photo_is_decoded_small_and_keeps_its_box(tmp_path):
+    upright = np.zeros((1603, 1201, 3), np.uint8)
+    upright[200:800, 600:1050] = 255
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(upright)).save(tmp_path / "photo.jpg", exif=exif)
+    (tmp_path / "photo.txt").write_text(f"0 {825 / 1201} {500 / 1603} {450 / 1201} {600 / 1603}")
+    assert read_image(tmp_path / "photo.jpg", shrink_to=64).shape == (3, 201, 151)
+    batch = Sampler(read_dataset(tmp_path), InputSettings(size=64, flip=False), 1, (0,)).batch(0)
+    rows, columns = torch.nonzero(batch.pixels[0, 0] > 127).T
+    extent = torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
+    assert (extent - batch.truth.boxes[0, 0]).abs().max() <= 1
 
 
 def test_every_image_comes_once_an_epoch_in_a_new_order(sampler):

@@ -209,3 +209,5 @@ def test_settings_reach_the_recipes_that_have_them_and_keep_the_scenarios_classe
     recipe = plan.runs("kitti_to_cityscapes", "csda_fcos")[0].recipe
     assert recipe.terms["sgff"].omega_1 == 0.5
     assert (recipe.data.skip_bad_images, recipe.data.classes) == (True, ["car"])
+    with pytest.raises(ShiftdetError, match="None of the runs has the term 'teacher'"):
+        Plan(tmp_path, benchmark_pairs(tmp_path), "full", 1, {"teacher.weight": 2})

@@ -48,6 +48,20 @@ def test_a_resumed_run_is_one_curve(folder):
     assert mlflow_curve(folder, "world_size") == [(1, 1), (701, 2)]
 
 
+def test_a_long_run_is_thinned_but_keeps_its_evaluations_and_its_last_step(folder):
+    append_steps(folder, range(1, 1013))
+    with (folder / "history.jsonl").open("a") as file:
+        file.write('{"step": 1013, "val/map50": 7}\n{"step": 1014, "now_and_then": 3}\n')
+    append_steps(folder, range(1015, 10_205))
+    with tracking(Mirror(folder, workers=1)):
+        pass
+    sent = [*range(1, 1001), 1010, 1013, *range(1020, 10_001, 10), 10_100, 10_200, 10_204]
+    assert [step for step, _ in mlflow_curve(folder, "step")] == sent
+    assert mlflow_curve(folder, "loss/total")[-2:] == [(10_200, 1275), (10_204, 1275.5)]
+    assert mlflow_curve(folder, "val/map50") == [(1013, 7)]
+    assert mlflow_curve(folder, "now_and_then") == [(1020, 3)]
+
+
 def test_any_class_name_gets_a_metric_of_its_own(folder):
     names = ["a@b", "a#b", "../up", "/", "", "x" * 400, "自行车", "traffic light", "dot."]
     write_metrics(folder, {name: float(index) for index, name in enumerate(names)})

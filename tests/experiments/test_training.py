@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
 
 import pytest
 from commands import (
@@ -15,10 +16,12 @@ from commands import (
     started,
     wait_until,
 )
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import shiftdet
+from shiftdet.data.dataset import DataSettings
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments.labelling import inside
 from shiftdet.experiments.process import environment
@@ -28,6 +31,7 @@ from shiftdet.training import checkpoints
 from shiftdet.training.history import read_history
 from shiftdet.training.loop import fit
 from shiftdet.training.recipe_files import load_recipe
+from shiftdet.training.weights import load_predictor, save_weights
 from shiftdet.training.workers import Workers
 
 STEPS = 60
@@ -55,7 +59,7 @@ def trained(shared_ray, options):
 def test_two_workers_score_as_evaluate_and_pycocotools_do(trained, options):
     metrics = json.loads((trained.folder / "metrics.json").read_text())
     assert metrics["map50"] == trained.scores.map50 > 0
-    assert metrics["format_version"] == 1
+    assert (metrics["format_version"], metrics["initial_weights"]) == (1, "random (test_resnet)")
 
     alone = shiftdet.evaluate(trained.folder, options["val"])
     assert alone.summary() == pytest.approx(trained.scores.summary(), abs=0.01)
@@ -182,12 +186,34 @@ assert not {"ray", "mlflow", "matplotlib"} & set(sys.modules)
 
 
 def test_inference_prints_json_alone_and_imports_little(trained, options):
-    output, _ = run(
-        trained.folder, options["val"] / "images" / "00000.jpg", program=("-c", INFERENCE)
-    )
+    photo = options["val"] / "images" / "00000.jpg"
+    output, errors = run(trained.folder, photo, program=("-c", INFERENCE))
+    assert f"Weights: the detector after step {STEPS}." in errors
     scores, end = json.JSONDecoder().raw_decode(output)
     assert (scores["map50"], scores["per_class"]) == (None, {})
     assert json.loads(output[end:]) == []
+
+
+def test_the_weights_file_and_a_photo_are_enough(trained, options, tmp_path):
+    weights, photo = shutil.copy(trained.folder / "model.safetensors", tmp_path), tmp_path / "a.png"
+    with Image.open(options["val"] / "images" / "00000.jpg") as image:
+        image.save(photo)
+        image.resize((4 * image.width, 4 * image.height), Image.NEAREST).save(tmp_path / "b.png")
+    small, large = (shiftdet.predict(weights, tmp_path / name) for name in ("a.png", "b.png"))
+    assert {found["category"] for found in small} <= set(trained.scores.per_class)
+    right, far_right = (max(f["bbox"][0] + f["bbox"][2] for f in found) for found in (small, large))
+    assert right <= image.width + 0.01 and 2 * image.width < far_right <= 4 * image.width + 0.01
+
+
+def test_predict_skips_bad_images_if_its_run_did(trained, options, tmp_path, capsys):
+    images = shutil.copytree(options["val"] / "images", tmp_path / "images")
+    (images / "cut.jpg").write_bytes((images / "00000.jpg").read_bytes()[:300])
+    with pytest.raises(ShiftdetError, match=r"cut\.jpg"):
+        shiftdet.predict(trained.folder, images)
+    predictor = load_predictor(trained.folder)
+    lenient = replace(predictor.recipe, data=DataSettings(skip_bad_images=True))
+    save_weights(replace(predictor, recipe=lenient), tmp_path / "model.safetensors")
+    assert shiftdet.predict(tmp_path, images) and "cut.jpg" in capsys.readouterr().err
 
 
 def train_faulty(model, scenes, out, fault):

@@ -45,7 +45,7 @@ def test_a_failed_trial_is_recorded_and_the_rest_go_on(
         faulty_model, "smoke", {"steps": 4}
     )
     parent = mlflow_run(sweep.folder)
-    assert parent.info.status == "FINISHED"
+    assert (parent.info.status, parent.data.tags["used_target_labels"]) == ("FINISHED", "True")
     for trial in sweep.trials:
         child = mlflow_run(sweep.folder / "trials" / trial.name)
         assert child.info.status == trial.status.upper()

@@ -79,7 +79,7 @@ class Term(nn.Module):
     """
 
     def forward(self, seen: Seen) -> Losses:
-        """The term's losses in one micro-batch. It is called if any term reads the target."""
+        """The term's losses in one micro-batch."""
         return Losses()
 
     def augment(self, source: Batch, target: Batch | None) -> tuple[Batch, Batch | None]:
@@ -101,6 +101,9 @@ class Term(nn.Module):
 
     def after_step(self, detector: Detector, progress: float) -> None:
         """The same, once the step has changed the detector."""
+
+    def overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Term, hook)
 
 
 @dataclass(frozen=True, kw_only=True)

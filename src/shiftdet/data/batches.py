@@ -80,6 +80,10 @@ def stack_truth(objects: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]) ->
     return Truth(*map(torch.from_numpy, (all_boxes, all_labels, is_object, is_ignored)))
 
 
+def read_resized(dataset: Dataset, index: int, short_side: int, settings: InputSettings) -> Tensor:
+    return transforms.resize(read_image(dataset.path(index), short_side), short_side, settings)
+
+
 @dataclass(frozen=True)
 class Sampler:
     """An endless series of augmented batches. Any of them can be made without the ones before."""
@@ -101,9 +105,9 @@ class Sampler:
         short_side = self.settings.draw_short_side(rng)
         images, objects = [], []
         for index in self.indices(number):
-            original, found = read_image(self.dataset.path(index)), self.dataset.objects(index)
-            image = transforms.resize(original, short_side, self.settings)
-            boxes = transforms.rescale_boxes(found.boxes, original.shape[1:], image.shape[1:])
+            image = read_resized(self.dataset, index, short_side, self.settings)
+            found = self.dataset.objects(index)
+            boxes = transforms.rescale_boxes(found.boxes, self.dataset.size(index), image.shape[1:])
             if self.settings.flip and rng.random() < 0.5:
                 image, boxes = transforms.flip(image, boxes)
             images.append(image)

@@ -32,7 +32,8 @@ def select_classes(dataset: Dataset, names: Sequence[str]) -> Dataset:
     if dataset.classes and wanted.isdisjoint(map(fold, dataset.classes)):
         raise ShiftdetError(
             f"{dataset.location} has none of the classes {', '.join(names)}. Its own are "
-            f"{', '.join(dataset.classes)}. Match them with the setting data.rename."
+            f"{', '.join(dataset.classes)}. Correct the names in its list of classes, "
+            "or train with the setting data.rename."
         )
     return dataset.with_classes(names)
 

@@ -69,11 +69,16 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def read_image(path: Path | BinaryIO) -> "Tensor":
-    """The image as uint8 RGB [3, H, W], turned as its EXIF tag says. Memory is channels-last."""
+def read_image(path: Path | BinaryIO, shrink_to: int | None = None) -> "Tensor":
+    """The image as uint8 RGB [3, H, W], turned as its EXIF tag says. Memory is channels-last.
+
+    If the caller will `shrink_to` a short side, a large JPEG may come smaller, and much sooner.
+    """
     import torch  # Checking data needs no torch, and starts seconds sooner without it.
 
     with open_image(path) as image:
+        if shrink_to:
+            image.draft(None, (2 * shrink_to,) * 2)  # at twice the size, no loss shows
         ImageOps.exif_transpose(image, in_place=True)
         return torch.from_numpy(np.array(to_rgb(image))).permute(2, 0, 1)
 

@@ -26,8 +26,8 @@ def read_dataset(
     faults = "; ".join(summarise(finding for finding in dataset.findings if finding.fatal))
     if faults:
         raise ShiftdetError(
-            f"{location} has {faults}. Repair or remove these files, or leave them out with the "
-            "setting data.skip_bad_images=true. `shiftdet check` lists them all."
+            f"{location} has {faults}. Repair or remove these files, or train with the setting "
+            "data.skip_bad_images=true. `shiftdet check` lists them all."
         )
     return dataset
 

@@ -10,6 +10,7 @@ from typing import IO, Any, TypedDict
 from shiftdet.atomic import replacing
 from shiftdet.data.dataset import Dataset
 from shiftdet.data.domains import read_for_scoring
+from shiftdet.data.findings import summarise
 from shiftdet.data.images import read_image
 from shiftdet.data.reading import read_dataset
 from shiftdet.errors import ShiftdetError
@@ -67,7 +68,9 @@ def predict(
         )
     if coco is not None:
         require_new_folder(Path(coco))
-    predictor, dataset = load_predictor(run), read_dataset(images, labels=False)
+    predictor = load_predictor(run)
+    dataset = read_dataset(images, predictor.recipe.data, labels=False)
+    say(*summarise(dataset.findings))
     detections: Iterable[Detection] = _detect(predictor, dataset, draw, min_score)
     if coco is not None:
         detections, least = list(detections), CONFIDENT if min_score is None else min_score

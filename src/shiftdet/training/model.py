@@ -12,6 +12,7 @@ from shiftdet.adaptation.term import ExtendingSettings, Losses, Seen, Term, View
 from shiftdet.data.batches import Batch
 from shiftdet.detectors.backbone import create_network
 from shiftdet.detectors.detector import Detector
+from shiftdet.settings import require
 from shiftdet.training.recipe import Precision, Recipe
 
 
@@ -32,6 +33,12 @@ class Model(nn.Module):
         built = {name: settings.build(self.detector) for name, settings in recipe.terms.items()}
         self.terms = nn.ModuleDict(built)
         self._terms: dict[str, Term] = built
+        for name, term in built.items():
+            require(
+                recipe.adapts or not (term.overrides("forward") or term.overrides("survey")),
+                f"The term {name!r} has a `forward` or a `survey`, and those take both domains. "
+                "Leave `reads_target` true in its settings.",
+            )
 
     @property
     def result(self) -> Detector:

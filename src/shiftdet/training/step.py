@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shiftdet.adaptation.term import Losses, Term
+from shiftdet.adaptation.term import Losses
 from shiftdet.data.batches import Batch
 from shiftdet.training import cagrad, factored, wide_layers
 from shiftdet.training.gradients import TaskGradient, squared_norm
@@ -84,7 +84,7 @@ class Step:
             self.model.acting_terms(n / self.recipe.total_steps) for n in (step, step - 1)
         )
         for name, term in now.items():
-            if name not in before and type(term).survey is not Term.survey:
+            if name not in before and term.overrides("survey"):
                 with torch.no_grad(), self._autocast():
                     term.survey(self.model.result.eval(), *batches())
 

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from shiftdet.adaptation.restyle import RestyleSettings, match_colours
 from shiftdet.data import transforms
-from shiftdet.data.batches import prefetch, stack_images
+from shiftdet.data.batches import prefetch, read_resized, stack_images
 from shiftdet.data.dataset import Dataset, evenly_spaced
-from shiftdet.data.images import read_image
 from shiftdet.evaluation.label_free import TargetScore, target_score
 from shiftdet.evaluation.predictions import Prediction
 from shiftdet.training.predictor import Predictor
@@ -26,7 +25,7 @@ def score_on_target(
     sources, targets = _source_rows(source, images), evenly_spaced(len(target), images)
 
     def load(dataset: Dataset, row: int) -> Tensor:
-        return transforms.resize(read_image(dataset.path(row)), settings.size, settings)
+        return read_resized(dataset, row, settings.size, settings)
 
     def restyle(place: int) -> Tensor:
         pair = load(source, sources[place]), load(target, targets[place % len(targets)])
