@@ -5,8 +5,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-import torch
-from PIL import ImageColor
+from PIL import Image, ImageColor
 
 from shiftdet.data.reading import read_dataset
 from shiftdet.data.scenes import write_scenes
@@ -76,20 +75,20 @@ def trial(value, seed, result, status="finished", setting="safe.beta", **others)
 
 
 def write_sweep(folder, trials, **options):
-    defaults = {"name": "beta", "metric": "map50", "used_target_labels": True, "published": {}}
+    defaults = {"name": "beta", "metric": "AP50", "used_target_labels": True, "published": {}}
     write_sweep_report(folder, trials=trials, **defaults | options)
     return Page(folder)
 
 
 def test_boxes_are_drawn_where_they_lie_and_on_a_copy():
-    image = torch.zeros(3, 100, 200, dtype=torch.uint8)
+    image = Image.new("RGB", (200, 100))
     boxes, labels = np.array([[50, 40, 150, 90]], np.float32), np.array([1])
     for scale in (1, 2):
         picture = draw_boxes(image, boxes, labels, HOSTILE, long_side=200 * scale)
         assert picture.size == (200 * scale, 100 * scale)
         assert picture.getpixel((50 * scale, 70 * scale)) == ImageColor.getrgb(class_colour(1))
         assert picture.getpixel((100 * scale, 70 * scale)) == (0, 0, 0)
-    assert not image.any()
+    assert image.getbbox() is None
 
 
 def test_unsure_detections_are_not_drawn(samples):

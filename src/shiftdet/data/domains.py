@@ -30,7 +30,7 @@ def read_domains(
         notes += _notes("target", target_data)
     if val is not None:
         val_data, val_notes = read_for_scoring(val, source_data.classes, settings)
-        notes += val_notes
+        notes += val_notes if val_data.labelled else (*val_notes, "val: no labels, so no AP")
         for role, seen in (("source", source_data), ("target", target_data)):
             if seen is not None:
                 shared = summarise(shared_images(val_data, seen, f"the {role}"))

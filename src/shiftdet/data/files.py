@@ -9,13 +9,21 @@ from pathlib import Path
 from shiftdet.data.images import SUFFIXES
 from shiftdet.errors import ShiftdetError
 
-# Folders that archivers and file servers add, full of files named like the real ones.
-CLUTTER = ("__MACOSX", "@eaDir")
+# Folders that archivers, file servers and disks add, full of files named like the real ones.
+CLUTTER = {
+    "__MACOSX",
+    "@eaDir",
+    "#recycle",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "lost+found",
+}
+DRAWING_SUFFIX = ".boxes.jpg"  # of the pictures that `predict` draws, which are no data
 HEAD_BYTES = 1 << 16
 
 
 def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in CLUTTER
+    return not name.startswith(".") and name not in CLUTTER and not name.endswith(DRAWING_SUFFIX)
 
 
 def suffix(name: str) -> str:

@@ -69,18 +69,26 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def read_image(path: Path | BinaryIO, shrink_to: int | None = None) -> "Tensor":
-    """The image as uint8 RGB [3, H, W], turned as its EXIF tag says. Memory is channels-last.
+def read_picture(path: Path | BinaryIO, shrink_to: int | None = None) -> Image.Image:
+    """The image in RGB, turned as its EXIF tag says.
 
     If the caller will `shrink_to` a short side, a large JPEG may come smaller, and much sooner.
     """
-    import torch  # Checking data needs no torch, and starts seconds sooner without it.
-
     with open_image(path) as image:
         if shrink_to:
             image.draft(None, (2 * shrink_to,) * 2)  # at twice the size, no loss shows
+        # Once read, the tags are dropped. Pillow would write them anew, and fail on a mistyped one.
+        image.getexif()
+        image.info.pop("exif", None)
         ImageOps.exif_transpose(image, in_place=True)
-        return torch.from_numpy(np.array(to_rgb(image))).permute(2, 0, 1)
+        return to_rgb(image)
+
+
+def read_image(path: Path | BinaryIO, shrink_to: int | None = None) -> "Tensor":
+    """The same as uint8 [3, H, W]. Memory is channels-last."""
+    import torch  # Checking data needs no torch, and starts seconds sooner without it.
+
+    return torch.from_numpy(np.array(read_picture(path, shrink_to))).permute(2, 0, 1)
 
 
 def inspect_image(path: Path) -> ImageFacts:

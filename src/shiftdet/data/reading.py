@@ -44,6 +44,7 @@ def survey(location: str | Path, settings: DataSettings, *, labels: bool = True)
         )
     names = stated.table["file_name"].to_pylist()
     disk = inspect_images(reader.image_folders(), names, key=repr(reader))
+    reader.require_sure_of(disk.root, disk.names[0])
     dataset = match_images(stated, disk, relative_boxes=reader.relative_boxes)
     if reader.should_list_every_image():
         what = "images left out because the label file does not list them"

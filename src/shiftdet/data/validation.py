@@ -7,7 +7,9 @@ import numpy as np
 
 from shiftdet.data.dataset import Dataset, build_table
 from shiftdet.data.findings import Finding
+from shiftdet.data.formats.base import LARGEST_FRACTION
 from shiftdet.data.inspection import Inspection
+from shiftdet.errors import ShiftdetError
 
 ROUNDING = 0.05  # Pixels. An overshoot below this comes from printing the numbers.
 # These EXIF orientations transpose the stored pixels, and then mirror x, y, both or neither.
@@ -25,6 +27,11 @@ def match_images(stated: Dataset, disk: Inspection, *, relative_boxes: bool) -> 
     boxes = objects.boxes
     if relative_boxes:
         boxes = boxes * _limits(disk.sizes)[owners]
+    elif len(boxes) and 0 < boxes.max() <= LARGEST_FRACTION:
+        raise ShiftdetError(
+            f"The boxes of the images in {disk.root} seem to be fractions, and this format has "
+            "pixels. Multiply them by each image's width and height."
+        )
     if sideways.any():
         boxes = _turn(boxes, (disk.orientations * sideways)[owners], disk.sizes[owners])
 

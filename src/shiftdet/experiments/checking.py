@@ -190,7 +190,7 @@ def _differences(first: CheckResult, second: CheckResult) -> tuple[str, ...]:
 
 
 def _write_page(result: CheckResult, folder: Path) -> Path:
-    # Drawing needs torch and matplotlib, which take seconds to import.
+    # Drawing needs matplotlib, which takes a second to import.
     from shiftdet.report.check_page import TITLE, Section, write_check_page
 
     parts = _parts(result)

@@ -10,8 +10,9 @@ from typing import IO, Any, TypedDict
 from shiftdet.atomic import replacing
 from shiftdet.data.dataset import Dataset
 from shiftdet.data.domains import read_for_scoring
+from shiftdet.data.files import DRAWING_SUFFIX
 from shiftdet.data.findings import summarise
-from shiftdet.data.images import read_image
+from shiftdet.data.images import read_picture
 from shiftdet.data.reading import read_dataset
 from shiftdet.errors import ShiftdetError
 from shiftdet.evaluation.metrics import Scores, score
@@ -21,8 +22,6 @@ from shiftdet.experiments.labelling import inside, require_new_folder, write_coc
 from shiftdet.experiments.terminal import say
 from shiftdet.training.predictor import Predictor
 from shiftdet.training.weights import load_predictor
-
-DRAWING_SUFFIX = ".boxes.jpg"
 
 
 class Detection(TypedDict):
@@ -116,7 +115,7 @@ def _draw(
     from shiftdet.report.drawing import draw_boxes  # loads matplotlib
 
     shown = found.above(CONFIDENT if min_score is None else min_score)
-    image = read_image(dataset.path(index))
+    image = read_picture(dataset.path(index))
     # The added suffix keeps a drawing from taking the place of any of the user's images.
     path = inside(folder, dataset.file_name(index) + DRAWING_SUFFIX)
     draw_boxes(image, shown.boxes, shown.labels, classes, shown.scores).save(path, quality=90)

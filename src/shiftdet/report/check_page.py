@@ -1,17 +1,14 @@
 """The page of `shiftdet check`: counts, findings, and a sheet of images with their boxes."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from shiftdet.data.dataset import ANY_CLASS, Dataset, evenly_spaced
+from shiftdet.data.dataset import Dataset, evenly_spaced
 from shiftdet.data.findings import by_kind
-from shiftdet.data.images import read_image
-from shiftdet.report.drawing import PICTURE_SIDE, draw_boxes
-from shiftdet.report.page import data_uri, write_page
+from shiftdet.data.images import read_picture
+from shiftdet.report.drawing import draw_truth
+from shiftdet.report.page import jpeg_uri, write_page
 
 TITLE = "Data check"
 PICTURES = 12
@@ -49,10 +46,6 @@ def _sheet(dataset: Dataset) -> list[tuple[str, str]]:
     spread = evenly_spaced(len(dataset), PICTURES)
     sheet = []
     for row in list(dict.fromkeys(flagged + spread))[:PICTURES]:
-        objects = dataset.objects(row)
-        labels = np.where(objects.crowd, ANY_CLASS, objects.labels)
-        image = read_image(dataset.path(row))
-        picture = draw_boxes(image, objects.boxes, labels, dataset.classes, long_side=PICTURE_SIDE)
-        picture.save(encoded := io.BytesIO(), "JPEG", quality=85)
-        sheet.append((dataset.file_name(row), data_uri("jpeg", encoded.getvalue())))
+        picture = draw_truth(read_picture(dataset.path(row)), dataset, row)
+        sheet.append((dataset.file_name(row), jpeg_uri(picture)))
     return sheet

@@ -8,10 +8,9 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
 
 from shiftdet.data.dataset import ANY_CLASS, Dataset
-from shiftdet.data.images import read_image
+from shiftdet.data.images import read_picture
 from shiftdet.evaluation.predictions import CONFIDENT, Prediction
 
 FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
@@ -36,7 +35,7 @@ def class_colour(label: int) -> str:
 
 
 def draw_boxes(
-    image: Tensor,
+    image: Image.Image,
     boxes: np.ndarray,
     labels: np.ndarray,
     classes: Sequence[str],
@@ -44,14 +43,13 @@ def draw_boxes(
     *,
     long_side: int | None = None,
 ) -> Image.Image:
-    """Draw x1, y1, x2, y2 boxes, the first on top, on a copy of a uint8 [3, H, W] image.
+    """Draw x1, y1, x2, y2 boxes, the first on top, on a copy of the image.
 
     `long_side` resizes the image before drawing, so that lines and text stay sharp.
     """
-    picture = Image.fromarray(image.permute(1, 2, 0).numpy())
-    scale = long_side / max(picture.size) if long_side else 1
-    width, height = (max(1, round(side * scale)) for side in picture.size)
-    picture = picture.resize((width, height), reducing_gap=2)
+    scale = long_side / max(image.size) if long_side else 1
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    picture = image.resize((width, height), reducing_gap=2)
     line = max(1, round(max(width, height) / 320))
     size = max(10, round(max(width, height) / 42))
     pen, font = ImageDraw.Draw(picture), ImageFont.truetype(FONT, size)
@@ -70,18 +68,19 @@ def draw_boxes(
     return picture
 
 
+def draw_truth(image: Image.Image, dataset: Dataset, index: int) -> Image.Image:
+    truth = dataset.objects(index)
+    labels = np.where(truth.crowd, ANY_CLASS, truth.labels)
+    return draw_boxes(image, truth.boxes, labels, dataset.classes, long_side=PICTURE_SIDE)
+
+
 def draw_sample(samples: Sequence[Sample]) -> list[Image.Image]:
     """One image with its ground truth, if it has any, then with each model's detections."""
     dataset, index = samples[0].dataset, samples[0].index
-    layers: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]] = []
-    if dataset.labelled:
-        truth = dataset.objects(index)
-        layers.append((truth.boxes, np.where(truth.crowd, ANY_CLASS, truth.labels), None))
-    for sample in samples:
-        shown = sample.prediction.above(CONFIDENT)
-        layers.append((shown.boxes, shown.labels, shown.scores))
-    image = read_image(dataset.path(index))
-    return [
-        draw_boxes(image, boxes, labels, dataset.classes, scores, long_side=PICTURE_SIDE)
-        for boxes, labels, scores in layers
+    image = read_picture(dataset.path(index))
+    shown = [sample.prediction.above(CONFIDENT) for sample in samples]
+    found = [
+        draw_boxes(image, p.boxes, p.labels, dataset.classes, p.scores, long_side=PICTURE_SIDE)
+        for p in shown
     ]
+    return [draw_truth(image, dataset, index), *found] if dataset.labelled else found

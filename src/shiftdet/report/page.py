@@ -58,7 +58,7 @@ def save_figure(
         figure.savefig(path, dpi=DPI, pil_kwargs={"compress_level": 3})
         if for_print:
             figure.savefig(path.with_suffix(".pdf"), dpi=2 * DPI)
-    return Picture(data_uri("png", path.read_bytes()), round(100 * figure.get_figwidth()))
+    return Picture(_data_uri("png", path.read_bytes()), round(100 * figure.get_figwidth()))
 
 
 def save_gallery(folder: Path, runs: Sequence[Sequence[Sample]]) -> list[tuple[Sample, list[str]]]:
@@ -71,14 +71,11 @@ def save_gallery(folder: Path, runs: Sequence[Sequence[Sample]]) -> list[tuple[S
         width, height = pictures[0].size
         gap = 8
         strip = Image.new("RGB", ((width + gap) * len(pictures) - gap, height), "white")
-        uris = []
         for column, picture in enumerate(pictures):
             strip.paste(picture, ((width + gap) * column, 0))
-            picture.save(encoded := io.BytesIO(), "JPEG", quality=85, subsampling=0)
-            uris.append(data_uri("jpeg", encoded.getvalue()))
         (folder / "figures").mkdir(parents=True, exist_ok=True)
         strip.save(folder / "figures" / f"detections_{number}.png", compress_level=1)
-        rows.append((samples[0], uris))
+        rows.append((samples[0], [*map(jpeg_uri, pictures)]))
     return rows
 
 
@@ -89,5 +86,10 @@ def write_page(folder: Path, template: str, *, title: str, **context: Any) -> No
     (folder / "report.html").write_text(html, encoding="utf-8", errors="replace")
 
 
-def data_uri(image_format: str, data: bytes) -> str:
+def jpeg_uri(picture: Image.Image) -> str:
+    picture.save(encoded := io.BytesIO(), "JPEG", quality=85, subsampling=0)
+    return _data_uri("jpeg", encoded.getvalue())
+
+
+def _data_uri(image_format: str, data: bytes) -> str:
     return f"data:image/{image_format};base64,{base64.b64encode(data).decode()}"

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from shiftdet.report.page import METRIC_NAMES, save_figure, write_page
+from shiftdet.report.page import save_figure, write_page
 from shiftdet.report.sensitivity import sensitivity_figure
 from shiftdet.report.tables import write_csv
 from shiftdet.report.trials import TrialResult, ranked_candidates, show_value
@@ -36,7 +36,6 @@ def write_sweep_report(
     ]
     write_csv(folder / "trials.csv", [header, *rows])
 
-    metric = METRIC_NAMES.get(metric.removeprefix("val/"), metric)
     axis = f"{metric} (with target labels)" if used_target_labels else metric
     plots = {key: sensitivity_figure(trials, key, axis, published.get(key)) for key in settings}
     write_page(

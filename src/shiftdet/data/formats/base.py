@@ -15,6 +15,7 @@ from shiftdet.errors import ShiftdetError
 
 SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 USUAL_SPLITS = ("train", "val", "test")
+LARGEST_FRACTION = 1.5  # A box may overshoot its image. Beyond this, the numbers are pixels.
 
 
 class Reader(ABC):
@@ -42,6 +43,9 @@ class Reader(ABC):
     def should_list_every_image(self) -> bool:
         """Whether an image that the labels do not list is an oversight, not another split's."""
         return False
+
+    def require_sure_of(self, root: Path, name: str) -> None:  # noqa: B027
+        """Refuse if the image `name`, found under `root`, might as well be another folder's."""
 
     def explain_absence(self, split: str) -> ShiftdetError | None:
         """Why a split that was asked for is not beside this one, if an archive would bring it."""

@@ -136,6 +136,10 @@ def _is_frames(file: Path) -> bool:
     return start.startswith(b"[") and b'"name"' in start and any(key in start for key in keys)
 
 
+def _is_old_release(file: Path) -> bool:
+    return file.name.lower().startswith("bdd100k_labels")
+
+
 def find(path: Path) -> Splits:
     if path.is_file():
         known = files.suffix(path.name) == ".json" and _is_frames(path)
@@ -144,7 +148,7 @@ def find(path: Path) -> Splits:
     root = _root_above(path.parent) if in_split else path
     labels: dict[str, Path] = {}
     for folder in LABEL_FOLDERS:
-        for file in files.files_in(root / folder, [".json"]):
+        for file in sorted(files.files_in(root / folder, [".json"]), key=_is_old_release):
             # COCO conversions often keep these names. They start with a brace.
             if (named := LABEL_NAME.fullmatch(file.name)) and files.head(file)[:1] != b"{":
                 labels.setdefault(named[1].lower(), file)

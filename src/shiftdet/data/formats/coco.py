@@ -30,6 +30,7 @@ Side = Annotated[float, msgspec.Meta(ge=-1, le=1e9)]
 CHUNK = 4096
 # COCO's own archive holds these beside the instances files.
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_")
+IMAGES = re.compile(r"(?i)[-_ ]?(images|imgs)[-_ ]?")  # as in night_images, beside night.json
 
 
 class ImageName(msgspec.Struct, gc=False):
@@ -74,6 +75,9 @@ class Coco(Reader):
     shares_folder: bool  # Whether other splits' JSON files lie beside it.
 
     def image_folders(self) -> list[Path]:
+        return [*self._named_folders(), *self._other_folders(), self.file.parent.parent / "images"]
+
+    def _named_folders(self) -> list[Path]:
         here, split = self.file.parent, _split_of(self.file)
         bases = [here, here.parent] if here.name.lower() == "annotations" else [here]
         own = [
@@ -81,12 +85,24 @@ class Coco(Reader):
             for base in bases
             for parent in (files.child(base, "images"), base)
             for folder in (files.subfolders(parent) if parent else [])
-            if split_name(folder.name) == split_name(split)
+            if split_name(split) in map(split_name, (folder.name, IMAGES.sub("", folder.name)))
         ]
         usual = [files.child(base, name) for base in bases for name in ("images", "data")]
+        return [*own, *filter(None, usual), *bases]
+
+    def _other_folders(self) -> list[Path]:
         # Another split's folder may hold different images under the same names.
-        others = [folder for folder in files.subfolders(here) if not is_split(folder.name)]
-        return [*own, *filter(None, usual), *bases, *others, here.parent / "images"]
+        return [
+            folder for folder in files.subfolders(self.file.parent) if not is_split(folder.name)
+        ]
+
+    def require_sure_of(self, root: Path, name: str) -> None:
+        holders = [folder.name for folder in self._other_folders() if files.exists(folder / name)]
+        if root not in self._named_folders() and root.name in holders and len(holders) > 1:
+            raise ShiftdetError(
+                f"{self.file} lists {name}, which is in each of {', '.join(holders)}. "
+                "Move the file into the folder of its own images."
+            )
 
     def inputs(self) -> Iterable[Path]:
         return [self.file]

@@ -13,6 +13,7 @@ from shiftdet.data.images import SUFFIXES
 from shiftdet.errors import ShiftdetError
 
 LABEL_SUFFIXES = {".json", ".jsonl", ".xml", ".csv", ".tsv", ".txt", ".tfrecord", ".mat", ".xlsx"}
+LABEL_SUFFIXES |= {".parquet"}
 OTHER_IMAGE_SUFFIXES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".exr", ".jxl"}
 PROSE = ("readme", "license", "licence")
 UNKNOWN_LABELS = "files that may be labels, in no format that shiftdet knows"

@@ -11,7 +11,7 @@ from typing import ClassVar
 from shiftdet.data import files
 from shiftdet.data.dataset import Dataset, fold
 from shiftdet.data.findings import Finding
-from shiftdet.data.formats.base import Box, Collector, Reader, is_split, unlabelled
+from shiftdet.data.formats.base import Box, Collector, Reader, is_split, split_name, unlabelled
 from shiftdet.data.images import SUFFIXES
 from shiftdet.errors import ShiftdetError
 
@@ -63,6 +63,8 @@ class Sidecars(Reader):
 
     def read(self) -> Dataset:
         pairs, orphans = self.pairs()
+        if not self.labels.exists():
+            self._refuse_pooled_labels(pairs)
         if not orphans and not any(label for _, label in pairs):
             return self.read_images()
         collector = Collector(self.declared_classes())
@@ -76,12 +78,20 @@ class Sidecars(Reader):
             collector.findings.append(Finding("labels without their image", str(label), fatal=True))
         return collector.finish()
 
+    def _refuse_pooled_labels(self, pairs: list[tuple[str, Path | None]]) -> None:
+        pooled = Stems(file.name for file in files.files_in(self.labels.parent, [self.suffix]))
+        if any(pooled.get(files.stem(name)) for name, _ in pairs):
+            raise ShiftdetError(
+                f"The images are in splits, and the labels in {self.labels.parent} are not. "
+                f"Move those of {self.images} into {self.labels}."
+            )
+
     def pairs(self) -> tuple[list[tuple[str, Path | None]], list[Path]]:
         """Each image with its label file, and the label files that no image claims."""
         label_names = list(files.walk(self.labels, [self.suffix]))
         stems = Stems(label_names)
         matches = {name: stems.get(files.stem(name)) for name in self.image_names()}
-        claimed = {stems.get(files.stem(name)) for name in files.walk(self.images)}
+        claimed = set(matches.values())
         return (
             [(name, self.labels / label if label else None) for name, label in matches.items()],
             [self.labels / label for label in label_names if label not in claimed],
@@ -95,8 +105,8 @@ class Sidecars(Reader):
     def layouts(cls, path: Path) -> Iterator[tuple[str, Path, Path]]:
         """The name, image folder and label folder of each split of this format at `path`."""
         for images, labels in cls._folder_pairs(path):
-            names = files.walk(labels, [cls.suffix])
-            if any(cls.looks_like_labels(labels / name) for name in islice(names, FILES_SNIFFED)):
+            starts = (files.head(labels / name) for name in files.walk(labels, [cls.suffix]))
+            if any(map(cls.signature.match, islice(filter(None, starts), FILES_SNIFFED))):
                 yield from _splits(images, labels)
                 return
 
@@ -116,8 +126,10 @@ class Sidecars(Reader):
 def _splits(images: Path, labels: Path) -> Iterator[tuple[str, Path, Path]]:
     folders = files.subfolders(images)
     if any(is_split(folder.name) for folder in folders):
+        own = {split_name(folder.name): folder for folder in files.subfolders(labels)}
         for folder in folders:
-            yield folder.name, folder, files.child(labels, folder.name) or labels / folder.name
+            found = files.child(labels, folder.name) or own.get(split_name(folder.name))
+            yield folder.name, folder, found or labels / folder.name
         if files.files_in(images, SUFFIXES):
             yield "all", images, labels
     else:

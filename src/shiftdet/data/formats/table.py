@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -110,4 +111,12 @@ class Table(Reader):
 def find(path: Path) -> Splits:
     if path.is_file():
         return {"": Table(path)} if files.suffix(path.name) == ".parquet" else {}
-    return named_splits((file.stem, Table(file)) for file in files.files_in(path, [".parquet"]))
+    own = (file for file in files.files_in(path, [".parquet"]) if not _is_foreign(file))
+    return named_splits((file.stem, Table(file)) for file in own)
+
+
+def _is_foreign(file: Path) -> bool:
+    """A damaged file may be ours, and reading it names the damage."""
+    with suppress(OSError, pa.ArrowException):
+        return KEY not in (pq.read_schema(file).metadata or {})
+    return False

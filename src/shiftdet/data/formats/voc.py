@@ -1,7 +1,7 @@
 """Pascal VOC: an XML file for each image. Sim10k comes in this format."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -105,6 +105,12 @@ def _half_of_sim10k(path: Path) -> Splits:
     return {}
 
 
+def _is_for_classification(file: Path, stems: Container[str]) -> bool:
+    """Such as `car_train.txt` beside `train.txt`, with lines like `000005 -1`."""
+    is_flagged = re.match(rb"(?m)\Z|.*[ \t]-?[01]\s*$", files.head(file))
+    return file.stem.partition("_")[2] in stems and bool(is_flagged)
+
+
 def find(path: Path) -> Splits:
     layouts = list(Voc.layouts(path))
     if len(layouts) != 1:
@@ -113,8 +119,7 @@ def find(path: Path) -> Splits:
     [(name, images, labels)] = layouts
     main = files.child(path if images == labels else images.parent, "ImageSets/Main")
     lists = {file.stem: file for file in files.files_in(main, [".txt"])} if main else {}
-    # `car_train.txt` beside `train.txt` is for classification.
-    sets = [(stem, f) for stem, f in lists.items() if stem.partition("_")[2] not in lists]
+    sets = [(stem, f) for stem, f in lists.items() if not _is_for_classification(f, lists)]
     if not sets:
         return named_splits([(name, Voc(images, labels))])
     splits = named_splits((stem, Voc(images, labels, file)) for stem, file in sets)

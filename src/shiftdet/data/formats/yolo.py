@@ -11,11 +11,9 @@ from shiftdet.data import files
 from shiftdet.data.dataset import Dataset
 from shiftdet.data.findings import Finding
 from shiftdet.data.formats import yolo_config
-from shiftdet.data.formats.base import Box, Splits, named_splits
+from shiftdet.data.formats.base import LARGEST_FRACTION, Box, Splits, named_splits
 from shiftdet.data.formats.sidecars import Sidecars, Size, Stems, numbers
 from shiftdet.errors import ShiftdetError
-
-LARGEST_FRACTION = 1.5  # A box may overshoot its image. Beyond this, the numbers are pixels.
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Yolo(Sidecars):
     format = "YOLO"
     relative_boxes = True
     suffix = ".txt"
-    signature = re.compile(rb"\d+(\.0*)?([ \t]+[-+.\deE]+){4}")
+    signature = re.compile(rb"(\d+(\.0*)?|\d\.\d+e\+\d+)([ \t]+[-+.\deE]+){4}")
     folder_names = (("images", "labels"), ("JPEGImages", "labels"))
 
     @cached_property
@@ -49,10 +47,15 @@ class Yolo(Sidecars):
 
     def read(self) -> Dataset:
         dataset = super().read()
-        if self.class_list or not dataset.labelled:
+        if not dataset.labelled:
             return dataset
-        what = "label folders with no data.yaml or classes.txt, so classes are named by number"
-        return dataset.with_findings([Finding(what, str(self.labels))])
+        if self.class_list is None:
+            what = "label folders with no data.yaml or classes.txt, so classes are named by number"
+            return dataset.with_findings([Finding(what, str(self.labels))])
+        if self.images == self.labels != self.class_list.parent:  # it may be another data set's
+            what = "lists above the images' folder from which the classes take their names"
+            return dataset.with_findings([Finding(what, str(self.class_list))])
+        return dataset
 
     def parse(self, file: Path) -> tuple[list[Box], Size]:
         lines = files.read_lines(file)
@@ -121,12 +124,14 @@ class ConfiguredYolo(Yolo):
 
     def _sources(self) -> list[Path]:
         config = yolo_config.read_config(self.config)
-        prefix = "" if config.path in yolo_config.EMPTY else f"{config.path}/"
+        stated_paths = {path for paths in config.sources().values() for path in paths}
         sources = []
         for stated in config.sources()[self.split]:
-            absolute = re.match(r"[/\\]|[A-Za-z]:", stated)
-            source = yolo_config.relocate(self.images, stated if absolute else prefix + stated)
-            if source is None:
+            path = config.full_path(stated)
+            source = yolo_config.relocate(self.images, path)
+            # Leaving off leading folders must not turn `../night/images` into `train: images`.
+            is_anothers = any(source == self.images / other for other in stated_paths - {stated})
+            if source is None or (is_anothers and source != self.images / path):
                 raise ShiftdetError(
                     f"{self.config} puts the {self.split} images at '{stated}', which is neither "
                     f"there nor in {self.images}. Correct `path` or `{self.split}` in that file."

@@ -28,6 +28,10 @@ class Config(msgspec.Struct):
     def classes(self) -> dict[int, str]:
         return dict(enumerate(self.names) if isinstance(self.names, list) else self.names.items())
 
+    def full_path(self, stated: str) -> str:
+        is_absolute = re.match(r"[/\\]|[A-Za-z]:", stated)
+        return stated if is_absolute or self.path in EMPTY else f"{self.path}/{stated}"
+
     def sources(self) -> dict[str, list[str]]:
         """The folders or list files of each split that has any."""
         values = {split: getattr(self, split) for split in USUAL_SPLITS}
