@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 
 import pytest
 from commands import (
@@ -94,6 +95,7 @@ def test_a_killed_sweep_resumes_and_repeats_no_finished_trial(tiny_scenes, tmp_p
     assert len(before) < 7
 
     output, errors = run(*command)
+    assert f"{min(2, len(os.sched_getaffinity(0)), 7 - len(before))} at a time" in errors
     assert {folder: snapshot(folder) for folder in before} == before
     with (out / "trials.csv").open() as file:
         rows = [(float(row["safe.beta"]), row["status"]) for row in csv.DictReader(file)]

@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 from dataclasses import asdict, replace
@@ -169,6 +170,19 @@ def test_the_label_free_score_picks_the_weights_across_a_stop(
     assert json.loads((tmp_path / "run" / "scores.json").read_text())["map50"] == logged
     kept = {int(path.stem[-1]) for path in (tmp_path / "run" / "checkpoints").glob("weights-*")}
     assert kept == {4, step}  # the checkpoint before the last had selected step 4
+
+
+def test_a_long_run_holds_no_more_tensors_than_a_short_one(domains, tmp_path):
+    held = {}
+
+    def count(rows):
+        if "target/score" in rows[-1]:
+            gc.collect()
+            held[rows[-1]["step"]] = sum(type(item) is torch.Tensor for item in gc.get_objects())
+
+    options = {"steps": 40, "evaluations": 4, "label_free.use": "select", "teacher.start": 0.1}
+    fit(smoke("steered_teacher_fcos", options), domains, tmp_path, CPU, callback=count)
+    assert 0 < held[40] <= held[20]
 
 
 def test_following_a_history_across_a_rewind_gives_each_step_once(tmp_path):
