@@ -6,6 +6,7 @@ section for the preset, and the caller's overrides.
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import fields
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -94,8 +95,13 @@ def _locate(model: str | Path) -> Path:
     raise unknown("model", str(model), model_names())
 
 
+@cache  # a sweep loads thousands of recipes
+def _presets() -> Mapping[str, Any]:
+    return read_yaml(Path(__file__).with_name("presets.yaml"))
+
+
 def _preset_values(preset: str, detector: str, terms: list[str]) -> dict[str, Any]:
-    presets = read_yaml(Path(__file__).with_name("presets.yaml"))[preset]
+    presets = _presets()[preset]
     values = merge(presets.get("all", {}), presets[detector])
     return _for_terms(values, terms)
 
