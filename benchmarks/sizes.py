@@ -33,7 +33,7 @@ SHAPES = {
     "large": Shape(20_000, 300, (640, 480), 200, 40),
     "photos": Shape(16, 16, (4000, 3000), 3, 5),
 }
-RUN = "--source data:train --preset small --steps 30 --set detector.backbone.pretrained=false"
+RUN = "--source data:train --preset small --steps 20 --set detector.backbone.pretrained=false"
 COMMANDS = {
     "check": "check data:train",
     "train": f"train --model daf --target data/images/train --val data:val {RUN} --out train"
