@@ -27,6 +27,12 @@ def test_a_coco_file_gets_its_own_folder_or_none(tmp_path):
         read_dataset(tmp_path / "dusk.json")
 
 
+def test_masks_beside_a_coco_files_images_are_no_rival(tmp_path):
+    for name in ("imgs", "masks"):
+        save_images(tmp_path / name)
+    assert read_dataset(save(tmp_path / "annotations.json", coco_document())).root.name == "imgs"
+
+
 def test_labels_of_a_split_are_found_under_another_spelling_and_never_pooled(tmp_path):
     for root, labels in (("spelt", "labels/val"), ("pooled", "labels")):
         save_images(tmp_path / root / "images" / "valid")
@@ -44,6 +50,12 @@ def test_a_lost_yolo_split_does_not_become_the_training_images(tmp_path):
     )
     assert boxes_of(read_dataset(f"{tmp_path}:train")) == in_order()
     with pytest.raises(ShiftdetError, match=r"val images at '\.\./night/images'"):
+        read_dataset(f"{tmp_path}:val")
+    names = f"names: {[*layouts.CLASSES]}"
+    save(tmp_path / "data.yaml", f"path: /gone\ntrain: images\nval: ./images/\n{names}")
+    assert boxes_of(read_dataset(f"{tmp_path}:val")) == in_order()
+    save(tmp_path / "data.yaml", f"train: /day/images\nval: /night/images\n{names}")
+    with pytest.raises(ShiftdetError, match="val images at '/night/images'"):
         read_dataset(f"{tmp_path}:val")
 
 

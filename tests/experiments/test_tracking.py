@@ -62,6 +62,16 @@ def test_a_long_run_is_thinned_but_keeps_its_evaluations_and_its_last_step(folde
     assert mlflow_curve(folder, "now_and_then") == [(1020, 3)]
 
 
+def test_a_thinned_run_resumes_between_two_of_its_points(folder):
+    append_steps(folder, range(1, 1006))
+    with environment_defaults(MLFLOW_ENVIRONMENT):
+        Tracker(Mirror(folder, workers=1)).sync()  # and then the driver dies
+    append_steps(folder, range(1006, 1026))
+    with tracking(Mirror(folder, workers=1)):
+        pass
+    assert [step for step, _ in mlflow_curve(folder, "step")][999:] == [1000, 1010, 1020, 1025]
+
+
 def test_any_class_name_gets_a_metric_of_its_own(folder):
     names = ["a@b", "a#b", "../up", "/", "", "x" * 400, "自行车", "traffic light", "dot."]
     write_metrics(folder, {name: float(index) for index, name in enumerate(names)})

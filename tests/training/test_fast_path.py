@@ -156,10 +156,12 @@ def test_a_wide_layer_multiplies_band_by_band_as_a_plain_one_does(monkeypatch):
     monkeypatch.setattr(wide_linear, "MIN_WEIGHTS", 1)
     monkeypatch.setattr(wide_linear, "BAND_WEIGHTS", 200)
     layer, values = wide_linear.WideLinear(50, 30), torch.randn(2, 7, 50, requires_grad=True)
-    expected, weights = layer(values), torch.randn(2, 7, 30)
-    with torch.autocast("cpu", torch.bfloat16):
+    expected, weights, kept = layer(values), torch.randn(2, 7, 30), []
+    watching = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t)
+    with torch.autocast("cpu", torch.bfloat16), watching:
         found = layer.requires_grad_(False)(values)
     assert found.dtype == torch.bfloat16
+    assert [tensor.data_ptr() for tensor in kept] == [layer.weight.data_ptr()]  # and no copy
     torch.testing.assert_close(found.float(), expected, rtol=0, atol=0.03)
     (gradient,) = torch.autograd.grad(found, values, weights)
     torch.testing.assert_close(gradient, weights @ layer.weight, rtol=0, atol=0.03)

@@ -71,5 +71,5 @@ BDD_LABELS = Archive(
     "bdd100k_det_20_labels_trainval.zip",
     ".",
     "bdd100k/labels/det_20/det_SPLIT.json",
-    _in_splits("bdd100k/labels/**/*_{}*.json"),
+    _in_splits("bdd100k/*/**/*_{}*.json"),
 )

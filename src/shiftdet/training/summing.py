@@ -1,6 +1,5 @@
 """Summing a flat buffer over the workers, in place."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shiftdet.training.workers import Workers
+from shiftdet.training.workers import Workers, memory_file
 
 
 class SummedBuffer:
@@ -31,12 +30,10 @@ class SharedBuffer(SummedBuffer):
     """For workers on one machine's CPU, where gloo's sockets would take a sixth of a small step."""
 
     def __init__(self, like: Tensor, workers: Workers) -> None:
-        # Unlike a file in /dev/shm, this has no limit in a container and never outlives a kill.
-        with os.fdopen(os.memfd_create("shiftdet-gradient")) as file:
-            os.ftruncate(file.fileno(), like.nbytes)
+        with memory_file("shiftdet-gradient", like.nbytes) as own:
             self._all = [
                 torch.from_file(path, shared=True, size=len(like), dtype=like.dtype)
-                for path in workers.gather(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+                for path in workers.gather(own)
             ]
             dist.barrier(workers.host_group)
         super().__init__(self._all[workers.rank], workers)

@@ -1,8 +1,9 @@
 """The processes that share a run, and what they exchange."""
 
 import os
-import sys
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -40,9 +41,18 @@ class Workers:
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return cls(device)
         group = cls(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
-        can_share = device.type == "cpu" and sys.platform == "linux" and hasattr(os, "memfd_create")
-        spaces = group.gather(_process_space() if can_share else None)
-        return replace(group, shares_memory=can_share and len(set(spaces)) == 1)
+        (cannot,) = group.any([device.type != "cpu" or not hasattr(os, "memfd_create")])
+        return replace(group, shares_memory=not cannot and group._see_each_other())
+
+    def _see_each_other(self) -> bool:
+        """Other machines, containers and users cannot reach a worker's files through /proc."""
+        with memory_file(name := uuid.uuid4().hex, size=0) as own:
+            files = self.gather((own, name))
+            try:
+                hidden = any(mark not in Path(path).readlink().name for path, mark in files)
+            except OSError:
+                hidden = True
+            return not self.any([hidden])[0]
 
     @staticmethod
     def default_device() -> torch.device:
@@ -83,7 +93,9 @@ class Workers:
         return [shares[i % self.size][i // self.size] for i in range(sum(map(len, shares)))]
 
 
-def _process_space() -> tuple[str, str, int]:
-    """Processes that agree in this are one user's, in one container of one running Linux."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return boot, str(Path("/proc/self/ns/pid").readlink()), os.geteuid()
+@contextmanager
+def memory_file(name: str, size: int) -> Iterator[str]:
+    """Its path. Unlike one in /dev/shm, it has no limit in a container and outlives no kill."""
+    with os.fdopen(os.memfd_create(name)) as file:
+        os.ftruncate(file.fileno(), size)
+        yield f"{os.path.realpath('/proc/self')}/fd/{file.fileno()}"

@@ -30,6 +30,7 @@ Side = Annotated[float, msgspec.Meta(ge=-1, le=1e9)]
 CHUNK = 4096
 # COCO's own archive holds these beside the instances files.
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_")
+USUAL_FOLDERS = ("images", "imgs", "img", "JPEGImages", "data")
 IMAGES = re.compile(r"(?i)[-_ ]?(images|imgs)[-_ ]?")  # as in night_images, beside night.json
 
 
@@ -87,7 +88,7 @@ class Coco(Reader):
             for folder in (files.subfolders(parent) if parent else [])
             if split_name(split) in map(split_name, (folder.name, IMAGES.sub("", folder.name)))
         ]
-        usual = [files.child(base, name) for base in bases for name in ("images", "data")]
+        usual = [files.child(base, name) for base in bases for name in USUAL_FOLDERS]
         return [*own, *filter(None, usual), *bases]
 
     def _other_folders(self) -> list[Path]:

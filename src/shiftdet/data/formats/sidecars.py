@@ -126,7 +126,8 @@ class Sidecars(Reader):
 def _splits(images: Path, labels: Path) -> Iterator[tuple[str, Path, Path]]:
     folders = files.subfolders(images)
     if any(is_split(folder.name) for folder in folders):
-        own = {split_name(folder.name): folder for folder in files.subfolders(labels)}
+        spare = (f for f in files.subfolders(labels) if not files.child(images, f.name))
+        own = {split_name(folder.name): folder for folder in spare}
         for folder in folders:
             found = files.child(labels, folder.name) or own.get(split_name(folder.name))
             yield folder.name, folder, found or labels / folder.name

@@ -124,14 +124,18 @@ class ConfiguredYolo(Yolo):
 
     def _sources(self) -> list[Path]:
         config = yolo_config.read_config(self.config)
-        stated_paths = {path for paths in config.sources().values() for path in paths}
+        places = {
+            Path(stated): yolo_config.relocate(self.images, config.full_path(stated))
+            for paths in config.sources().values()
+            for stated in paths
+        }
         sources = []
         for stated in config.sources()[self.split]:
-            path = config.full_path(stated)
-            source = yolo_config.relocate(self.images, path)
+            source = places[Path(stated)]
+            as_written = (self.images / stated, self.images / config.full_path(stated))
             # Leaving off leading folders must not turn `../night/images` into `train: images`.
-            is_anothers = any(source == self.images / other for other in stated_paths - {stated})
-            if source is None or (is_anothers and source != self.images / path):
+            is_anothers = [*places.values()].count(source) > 1
+            if source is None or (is_anothers and source not in as_written):
                 raise ShiftdetError(
                     f"{self.config} puts the {self.split} images at '{stated}', which is neither "
                     f"there nor in {self.images}. Correct `path` or `{self.split}` in that file."
