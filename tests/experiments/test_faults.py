@@ -36,6 +36,7 @@ def test_a_run_on_two_nodes_survives_three_deaths(faulty_model, tiny_scenes, tmp
     loopback_only = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",
+        "RAY_worker_niceness": "0",  # or the tests that run beside this one starve its workers
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),

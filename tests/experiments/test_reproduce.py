@@ -196,7 +196,7 @@ def test_a_head_without_a_gpu_plans_for_the_gpus_that_it_can_start(
 def test_an_oracle_is_scored_on_the_sources_classes(tmp_path):
     cars = {name: [box for box in boxes if box[0] == "car"] for name, boxes in SCENE.items()}
     source, target = write_coco(tmp_path / "cars", cars, ["car"]), write_coco(tmp_path / "all")
-    pair = Pair("", "own", *map(str, (source, target, target)))
+    pair = Pair("", "own", "own", *map(str, (source, target, target)))
     plan = Plan(tmp_path, dict.fromkeys(SCENARIOS, pair), "smoke", 1, {})
     domains = plan.prepare(plan.runs("cityscapes_to_foggy", "oracle_fcos")[0]).domains
     assert domains.source.classes == domains.val.classes == ("car",)

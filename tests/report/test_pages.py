@@ -229,7 +229,7 @@ def test_hostile_values_stay_text_in_the_page_the_plot_and_the_table(tmp_path):
     with (tmp_path / "trials.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["'=../$x^$"] for row in rows[:3]] == [*HOSTILE[:2], "'=1+1"]
-    assert (rows[0]["map50"], rows[-1]["error"]) == ("-1.5", "'\t@SUM(A1)")
+    assert (rows[0]["AP50"], rows[-1]["error"]) == ("-1.5", "'\t@SUM(A1)")
 
 
 def test_a_sweep_in_which_every_trial_failed_still_gets_a_page(tmp_path):
