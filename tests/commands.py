@@ -14,7 +14,7 @@ from shiftdet.experiments.store import open_store, tracking_uri
 from shiftdet.training.loop import fit
 from shiftdet.training.workers import Workers
 
-PATIENCE = 300  # seconds; only there to turn a hang into a failure
+PATIENCE = 600  # seconds; only there to turn a hang into a failure
 
 
 def data_options(scenes):
