@@ -1,6 +1,6 @@
-"""Seconds that each command takes on a small data set, a large one, and a camera's photographs.
+"""Seconds that each command takes on a small data set and on a large one.
 
-    python benchmarks/sizes.py [small|large|photos ...]
+    python benchmarks/sizes.py [small|large]
 
 The network is `small`'s, with random weights. It starts a local Ray, and downloads nothing.
 """
@@ -31,7 +31,6 @@ class Shape(NamedTuple):
 SHAPES = {
     "small": Shape(16, 16, (640, 480), 3, 5),
     "large": Shape(20_000, 300, (640, 480), 200, 40),
-    "photos": Shape(16, 16, (4000, 3000), 3, 5),
 }
 RUN = "--source data:train --preset small --steps 20 --set detector.backbone.pretrained=false"
 COMMANDS = {
@@ -73,7 +72,7 @@ def write_yolo(folder: Path, shape: Shape) -> None:
 def measure(name: str, folder: Path) -> None:
     write_yolo(folder / "data", SHAPES[name])
     (folder / "space.yaml").write_text("sweep: {safe.beta: [10, 20]}")
-    private = dict.fromkeys(("XDG_DATA_HOME", "XDG_CACHE_HOME"), str(folder))
+    private = dict.fromkeys(("XDG_DATA_HOME", "XDG_CACHE_HOME"), str(folder / "home"))
     run = partial(subprocess.run, cwd=folder, env=os.environ | private, capture_output=True)
     for title, arguments in COMMANDS.items():
         command = [sys.executable, "-m", "shiftdet", *arguments.split()]
