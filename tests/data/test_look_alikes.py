@@ -38,6 +38,8 @@ def test_labels_of_a_split_are_found_under_another_spelling_and_never_pooled(tmp
         save_images(tmp_path / root / "images" / "valid")
         layouts.write_yolo_labels(tmp_path / root / labels)
     assert read_dataset(f"{tmp_path}/spelt:val").labelled
+    save(tmp_path / "spelt" / "data.yaml", f"val: images/valid\nnames: {[*layouts.CLASSES]}")
+    assert boxes_of(read_dataset(f"{tmp_path}/spelt:val")) == in_order()
     with pytest.raises(ShiftdetError, match="images are in splits"):
         read_dataset(f"{tmp_path}/pooled:val")
 

@@ -105,8 +105,9 @@ class Sidecars(Reader):
     def layouts(cls, path: Path) -> Iterator[tuple[str, Path, Path]]:
         """The name, image folder and label folder of each split of this format at `path`."""
         for images, labels in cls._folder_pairs(path):
-            starts = (files.head(labels / name) for name in files.walk(labels, [cls.suffix]))
-            if any(map(cls.signature.match, islice(filter(None, starts), FILES_SNIFFED))):
+            found = (labels / name for name in files.walk(labels, [cls.suffix]))
+            not_empty = filter(files.head, found)
+            if any(map(cls.looks_like_labels, islice(not_empty, FILES_SNIFFED))):
                 yield from _splits(images, labels)
                 return
 
@@ -126,15 +127,19 @@ class Sidecars(Reader):
 def _splits(images: Path, labels: Path) -> Iterator[tuple[str, Path, Path]]:
     folders = files.subfolders(images)
     if any(is_split(folder.name) for folder in folders):
-        spare = (f for f in files.subfolders(labels) if not files.child(images, f.name))
-        own = {split_name(folder.name): folder for folder in spare}
         for folder in folders:
-            found = files.child(labels, folder.name) or own.get(split_name(folder.name))
-            yield folder.name, folder, found or labels / folder.name
+            yield folder.name, folder, labels_of_split(images, labels, folder.name)
         if files.files_in(images, SUFFIXES):
             yield "all", images, labels
     else:
         yield "", images, labels
+
+
+def labels_of_split(images: Path, labels: Path, split: str) -> Path:
+    """`images/valid` goes with `labels/valid`, or with a `labels/val` that has no images."""
+    spare = (f for f in files.subfolders(labels) if not files.child(images, f.name))
+    respelt = (folder for folder in spare if split_name(folder.name) == split_name(split))
+    return files.child(labels, split) or next(respelt, labels / split)
 
 
 def numbers(words: Sequence[str], place: str) -> list[float]:

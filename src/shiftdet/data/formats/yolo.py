@@ -12,7 +12,7 @@ from shiftdet.data.dataset import Dataset
 from shiftdet.data.findings import Finding
 from shiftdet.data.formats import yolo_config
 from shiftdet.data.formats.base import LARGEST_FRACTION, Box, Splits, named_splits
-from shiftdet.data.formats.sidecars import Sidecars, Size, Stems, numbers
+from shiftdet.data.formats.sidecars import Sidecars, Size, Stems, labels_of_split, numbers
 from shiftdet.errors import ShiftdetError
 
 
@@ -160,9 +160,10 @@ def _labels_of(folder: Path) -> Path:
     for above in (folder, *folder.parents):
         if above.name.lower() == "images":
             labels = files.child(above.parent, "labels")
-            if labels and (labels / folder.relative_to(above)).is_dir():
-                return labels / folder.relative_to(above)
-            break
+            if labels and folder != above:
+                split, *inner = folder.relative_to(above).parts
+                labels = labels_of_split(above, labels, split).joinpath(*inner)
+            return labels if labels and labels.is_dir() else folder
     return folder
 
 
