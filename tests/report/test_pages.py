@@ -13,8 +13,8 @@ from shiftdet.evaluation.metrics import score
 from shiftdet.evaluation.predictions import Prediction
 from shiftdet.report import curves
 from shiftdet.report.comparison_page import ComparedRun, write_comparison
-from shiftdet.report.drawing import class_colour, draw_boxes, draw_sample
-from shiftdet.report.run_page import Sample, write_run_report
+from shiftdet.report.drawing import Sample, class_colour, draw_boxes, draw_sample
+from shiftdet.report.run_page import write_run_report
 from shiftdet.report.sensitivity import sensitivity_figure
 from shiftdet.report.sweep_page import write_sweep_report
 from shiftdet.report.trials import TrialResult, ranked_candidates
@@ -83,12 +83,23 @@ def write_sweep(folder, trials, **options):
 def test_boxes_are_drawn_where_they_lie_and_on_a_copy():
     image = Image.new("RGB", (200, 100))
     boxes, labels = np.array([[50, 40, 150, 90]], np.float32), np.array([1])
-    for scale in (1, 2):
-        picture = draw_boxes(image, boxes, labels, HOSTILE, long_side=200 * scale)
-        assert picture.size == (200 * scale, 100 * scale)
-        assert picture.getpixel((50 * scale, 70 * scale)) == ImageColor.getrgb(class_colour(1))
-        assert picture.getpixel((100 * scale, 70 * scale)) == (0, 0, 0)
+    picture = draw_boxes(image, boxes, labels, HOSTILE)
+    assert picture.getpixel((50, 70)) == ImageColor.getrgb(class_colour(1))
+    assert picture.getpixel((100, 70)) == (0, 0, 0)
     assert image.getbbox() is None
+
+
+@pytest.mark.parametrize("width", [280, 4480])
+def test_boxes_follow_an_image_to_the_reports_size(tmp_path, width):
+    Image.new("RGB", (width, width // 2)).save(tmp_path / "photo.jpg")
+    (tmp_path / "photo.txt").write_text("0 0.5 0.5 0.5 0.5")
+    dataset = read_dataset(tmp_path)
+    truth = dataset.objects(0)
+    found = Prediction(boxes=truth.boxes, scores=np.ones(1), labels=truth.labels)
+    for picture in draw_sample([Sample(dataset, 0, found)]):
+        assert picture.size == (560, 280)
+        assert picture.getpixel((140, 140)) == ImageColor.getrgb(class_colour(0))
+        assert picture.getpixel((280, 140)) == (0, 0, 0)
 
 
 def test_unsure_detections_are_not_drawn(samples):

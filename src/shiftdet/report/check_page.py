@@ -6,8 +6,7 @@ from pathlib import Path
 
 from shiftdet.data.dataset import Dataset, evenly_spaced
 from shiftdet.data.findings import by_kind
-from shiftdet.data.images import read_picture
-from shiftdet.report.drawing import draw_truth
+from shiftdet.report.drawing import Thumbnail
 from shiftdet.report.page import jpeg_uri, write_page
 
 TITLE = "Data check"
@@ -46,6 +45,6 @@ def _sheet(dataset: Dataset) -> list[tuple[str, str]]:
     spread = evenly_spaced(len(dataset), PICTURES)
     sheet = []
     for row in list(dict.fromkeys(flagged + spread))[:PICTURES]:
-        picture = draw_truth(read_picture(dataset.path(row)), dataset, row)
+        picture = Thumbnail(dataset, row).with_truth()
         sheet.append((dataset.file_name(row), jpeg_uri(picture)))
     return sheet

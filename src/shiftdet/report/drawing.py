@@ -40,21 +40,14 @@ def draw_boxes(
     labels: np.ndarray,
     classes: Sequence[str],
     scores: np.ndarray | None = None,
-    *,
-    long_side: int | None = None,
 ) -> Image.Image:
-    """Draw x1, y1, x2, y2 boxes, the first on top, on a copy of the image.
-
-    `long_side` resizes the image before drawing, so that lines and text stay sharp.
-    """
-    scale = long_side / max(image.size) if long_side else 1
-    width, height = (max(1, round(side * scale)) for side in image.size)
-    picture = image.resize((width, height), reducing_gap=2)
+    """Draw x1, y1, x2, y2 boxes, the first on top, on a copy of the image."""
+    picture, (width, height) = image.copy(), image.size
     line = max(1, round(max(width, height) / 320))
     size = max(10, round(max(width, height) / 42))
     pen, font = ImageDraw.Draw(picture), ImageFont.truetype(FONT, size)
     for row in reversed(range(len(boxes))):
-        x1, y1, x2, y2 = (boxes[row] * scale).tolist()
+        x1, y1, x2, y2 = boxes[row].tolist()
         label = int(labels[row])
         text = "ignored" if label == ANY_CLASS else " ".join(classes[label].split())
         if scores is not None:
@@ -68,19 +61,30 @@ def draw_boxes(
     return picture
 
 
-def draw_truth(image: Image.Image, dataset: Dataset, index: int) -> Image.Image:
-    truth = dataset.objects(index)
-    labels = np.where(truth.crowd, ANY_CLASS, truth.labels)
-    return draw_boxes(image, truth.boxes, labels, dataset.classes, long_side=PICTURE_SIDE)
+class Thumbnail:
+    """An image at a report's size. It is resized before drawing, so lines and text stay sharp."""
+
+    def __init__(self, dataset: Dataset, index: int) -> None:
+        self._dataset, self._index = dataset, index
+        self._scale = PICTURE_SIDE / max(dataset.size(index))
+        height, width = (max(1, round(side * self._scale)) for side in dataset.size(index))
+        image = read_picture(dataset.path(index), shrink_to=min(height, width))
+        self._image = image.resize((width, height), reducing_gap=2)
+
+    def with_truth(self) -> Image.Image:
+        truth = self._dataset.objects(self._index)
+        labels = np.where(truth.crowd, ANY_CLASS, truth.labels)
+        return draw_boxes(self._image, truth.boxes * self._scale, labels, self._dataset.classes)
+
+    def with_detections(self, prediction: Prediction) -> Image.Image:
+        shown, classes = prediction.above(CONFIDENT), self._dataset.classes
+        return draw_boxes(
+            self._image, shown.boxes * self._scale, shown.labels, classes, shown.scores
+        )
 
 
 def draw_sample(samples: Sequence[Sample]) -> list[Image.Image]:
     """One image with its ground truth, if it has any, then with each model's detections."""
-    dataset, index = samples[0].dataset, samples[0].index
-    image = read_picture(dataset.path(index))
-    shown = [sample.prediction.above(CONFIDENT) for sample in samples]
-    found = [
-        draw_boxes(image, p.boxes, p.labels, dataset.classes, p.scores, long_side=PICTURE_SIDE)
-        for p in shown
-    ]
-    return [draw_truth(image, dataset, index), *found] if dataset.labelled else found
+    thumbnail = Thumbnail(samples[0].dataset, samples[0].index)
+    found = [thumbnail.with_detections(sample.prediction) for sample in samples]
+    return [thumbnail.with_truth(), *found] if samples[0].dataset.labelled else found
