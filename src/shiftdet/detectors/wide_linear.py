@@ -19,9 +19,13 @@ class WideLinear(nn.Linear):
     def is_wide(self) -> bool:
         return self.weight.numel() >= MIN_WEIGHTS
 
+    @property
+    def casts_itself(self) -> bool:
+        return self.is_wide and self.weight.is_cpu
+
     def forward(self, input: Tensor) -> Tensor:
         learns = self.weight.requires_grad and torch.is_grad_enabled()
-        if learns or not (self.is_wide and input.is_cpu and torch.is_autocast_enabled("cpu")):
+        if learns or not (self.casts_itself and torch.is_autocast_enabled("cpu")):
             return super().forward(input)
         dtype = torch.get_autocast_dtype("cpu")
         return _BandedProduct.apply(input.to(dtype), self.weight.T) + self.bias.to(dtype)

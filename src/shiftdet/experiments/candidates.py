@@ -38,7 +38,7 @@ def load_candidates(
         )
 
     def load(model: str | Path, more: Mapping[str, Any]) -> Recipe:
-        return load_recipe(model, preset, merge(merge({}, more), changes), shared=True)
+        return load_recipe(model, preset, merge(more, changes), shared=True)
 
     fair = load(FAIR, {"evaluations": STAGES, "label_free.use": "log"})
     require(fair.total_steps >= STAGES, f"`adapt` needs {STAGES} steps or more.")

@@ -79,6 +79,11 @@ def _refuse_other(folder: Path, wanted: Manifest) -> None:
         )
 
 
+def is_finished(folder: Path) -> bool:
+    """Every command writes this file last."""
+    return (folder / METRICS).exists()
+
+
 def read_manifest(folder: Path) -> Manifest:
     return read_json(folder / MANIFEST, Manifest)
 

@@ -11,7 +11,7 @@ from shiftdet.data.dataset import DataSettings, Domains
 from shiftdet.data.reading import read_dataset
 from shiftdet.data.scenarios import SCENARIOS
 from shiftdet.data.scenes import scenes_in, write_scenes
-from shiftdet.experiments.folders import METRICS
+from shiftdet.experiments.folders import is_finished
 from shiftdet.experiments.runs import Run, read_data
 from shiftdet.experiments.studies import load_studies, load_variants
 from shiftdet.settings import merge, require, unknown
@@ -146,7 +146,7 @@ class Plan:
         return dict(sorted(chosen.items(), key=lambda item: item[0].recipe.seed))
 
     def is_done(self, run: PlannedRun) -> bool:
-        return (self.folder_of(run) / METRICS).exists()
+        return is_finished(self.folder_of(run))
 
     def folder_of(self, run: PlannedRun) -> Path:
         return self.folder / "runs" / run.name

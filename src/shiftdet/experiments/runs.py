@@ -11,7 +11,7 @@ import numpy as np
 from shiftdet.data.dataset import Dataset, Domains
 from shiftdet.data.domains import read_domains
 from shiftdet.errors import ShiftdetError
-from shiftdet.experiments.folders import METRICS, claim
+from shiftdet.experiments.folders import claim, is_finished
 from shiftdet.settings import flatten
 from shiftdet.training.examiner import SCORES_FILE
 from shiftdet.training.recipe import Recipe
@@ -54,7 +54,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return (self.folder / METRICS).exists()
+        return is_finished(self.folder)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -15,12 +15,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shiftdet.experiments.folders import METRICS, read_manifest
+from shiftdet.experiments.folders import METRICS, is_finished, read_manifest
 from shiftdet.experiments.process import environment_defaults, repeating
 from shiftdet.experiments.store import MLFLOW_ENVIRONMENT, open_store, tracking_uri
 from shiftdet.experiments.terminal import say
 from shiftdet.experiments.watchdog import TAG, watched
-from shiftdet.training.history import HistoryTail, Row
+from shiftdet.training.history import Row, ThinnedTail
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -67,10 +67,11 @@ class Mirror:
             return
         # After a failure, only the store knows what arrived, so the next sync asks it again.
         self._connected = False
-        self._send_history(client, to_the_end=status != "RUNNING")
-        if status != "RUNNING" and (self.folder / METRICS).exists():
-            self._send_results(client)
+        self._send_history(client, self._tail.read())
         if status != "RUNNING":
+            self._send_history(client, self._tail.rest())
+            if is_finished(self.folder):
+                self._send_results(client)
             client.set_terminated(self.run_id, status)
             self.ended = True
         self._connected = True
@@ -87,8 +88,7 @@ class Mirror:
         if run.data.tags.get(TAG) != driver and self.status == "RUNNING":
             client.set_tag(self.run_id, TAG, driver)
         self._latest = run.data.metrics
-        self._tail = HistoryTail(self.folder, after_step=int(self._latest.get("step", 0)))
-        self._unsent: Row = {}
+        self._tail = ThinnedTail(self.folder, after_step=int(self._latest.get("step", 0)))
         params = _valid_keys({**self.manifest.identity, "world_size": self.workers})
         if missing := [key for key in params if key not in run.data.params]:
             client.log_batch(self.run_id, params=[Param(key, str(params[key])) for key in missing])
@@ -107,20 +107,10 @@ class Mirror:
         tags |= {"shiftdet.study": self.study} if self.study else {}
         return tags | ({"mlflow.parentRunId": self.parent.run_id} if self.parent else {})
 
-    def _new_rows(self, to_the_end: bool) -> Iterator[Row]:
-        """Each has the latest value of every figure since the row before it."""
-        for row in self._tail.read():
-            self._unsent |= row
-            if _is_mirrored(row):
-                yield self._unsent
-                self._unsent = {}
-        if to_the_end and self._unsent:
-            yield self._unsent
-
-    def _send_history(self, client: "MlflowClient", *, to_the_end: bool) -> None:
+    def _send_history(self, client: "MlflowClient", rows: list[Row]) -> None:
         """Send whole steps in each request, so that the `step` metric says what has arrived."""
         batch: list[tuple[str, float, int]] = []
-        for row in self._new_rows(to_the_end):
+        for row in rows:
             if self._latest.get("world_size") != self.workers:
                 row = row | {"world_size": self.workers}
             if len(batch) + len(row) > METRICS_PER_REQUEST:
@@ -160,15 +150,6 @@ class Mirror:
         now = int(time.time() * 1000)
         metrics = [Metric(key, value, now, step) for key, value, step in points]
         client.log_batch(self.run_id, metrics=metrics, synchronous=True)
-
-
-def _is_mirrored(row: Row) -> bool:
-    """Every evaluation, every step to 1,000, every tenth to 10,000, and so on.
-
-    All steps of one published run would be 700 MB in the store, and no chart would show them.
-    """
-    stride = 10 ** max(len(str(row["step"] - 1)) - 3, 0)
-    return row["step"] % stride == 0 or any(key.startswith(("val/", "target/")) for key in row)
 
 
 def _valid_keys(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from shiftdet.experiments.folders import FORMAT_VERSION, METRICS, read_json, write_json
+from shiftdet.experiments.folders import FORMAT_VERSION, is_finished, read_json, write_json
 from shiftdet.experiments.runs import Run
 from shiftdet.experiments.search_space import Point, SearchSpace
 from shiftdet.report.trials import TrialResult
@@ -52,7 +52,7 @@ class Sweep:
             earlier = self._record.ended.get(trial.name)
             if earlier is None or earlier.status == "failed":
                 self._record.ended.pop(trial.name, None)  # its cause may be gone, so try again
-                if (trial.folder / METRICS).exists():  # killed before it was written down
+                if is_finished(trial.folder):  # killed before it was written down
                     self.end(trial, None)
 
     def _at(self, index: int) -> Iterator[Trial]:
@@ -83,7 +83,7 @@ class Sweep:
     def end(self, trial: Trial, error: str | None) -> TrialResult:
         """A trial that ended without an error and without finishing was stopped early."""
         status: Literal["finished", "stopped", "failed"] = "failed" if error else "stopped"
-        if (trial.folder / METRICS).exists():
+        if is_finished(trial.folder):
             status, error = "finished", None
         scored = self.evaluations(trial)
         step, score = scored[-1] if scored and not error else (0, None)

@@ -22,7 +22,7 @@ class TaskGradient:
 
     def __init__(self, parameters: Sequence[Tensor], workers: Workers) -> None:
         self._offsets = [0, *accumulate(parameter.numel() for parameter in parameters)]
-        self._buffer = summed_buffer(parameters[0].new_empty(self._offsets[-1]), workers)
+        self._buffer = summed_buffer(self._offsets[-1], parameters[0].dtype, workers)
         self.views = [
             self._buffer.values.as_strided(parameter.shape, parameter.stride(), offset)
             for parameter, offset in zip(parameters, self._offsets, strict=False)

@@ -61,3 +61,29 @@ class HistoryTail:
         if rows:
             self._step = rows[-1]["step"]
         return rows
+
+
+class ThinnedTail(HistoryTail):
+    """Returns every evaluation, every step to 1,000, every tenth to 10,000, and so on.
+
+    All steps of one published run would be 700 MB in MLflow, and no chart would show them.
+    """
+
+    def __init__(self, folder: Path, after_step: int = 0) -> None:
+        super().__init__(folder, after_step)
+        self._held: Row = {}
+
+    def read(self) -> list[Row]:
+        """Each row has the latest value of every figure since the row before it."""
+        rows = []
+        for row in super().read():
+            self._held |= row
+            stride = 10 ** max(len(str(row["step"] - 1)) - 3, 0)
+            if row["step"] % stride == 0 or any(key.startswith(("val/", "target/")) for key in row):
+                rows += self.rest()
+        return rows
+
+    def rest(self) -> list[Row]:
+        """What `read` has held back, as one row or none."""
+        held, self._held = self._held, {}
+        return [held] if held else []

@@ -85,7 +85,7 @@ def build_detector(recipe: Recipe, classes: int, *, pretrained: bool = True) -> 
 
 
 def fetch_pretrained(recipes: Iterable[Recipe]) -> None:
-    """Download the initial weights if need be, and fail early if they or the taps do not fit."""
+    """Download the initial weights if need be, and fail early if they or a term do not fit."""
     with torch.random.fork_rng(devices=[]):
         for recipe in {(recipe.networks, *recipe.terms): recipe for recipe in recipes}.values():
             Model(recipe, classes=1)

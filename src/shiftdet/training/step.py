@@ -31,7 +31,7 @@ class Step:
             for name, parameter in self.parameters.items()
             if self.bf16
             and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Conv2d | nn.Linear)
-            and not (name in self._wide_layers and parameter.is_cpu)  # those cast their own
+            and not (name in self._wide_layers and self._wide_layers[name].casts_itself)
         }
         is_thin = self.recipe.micro_batches * self.recipe.batch.images <= factored.MAX_IMAGES
         can_factor = is_thin and workers.size == 1 and self.recipe.optimizer.name == "sgd"

@@ -29,10 +29,10 @@ class SummedBuffer:
 class SharedBuffer(SummedBuffer):
     """For workers on one machine's CPU, where gloo's sockets would take a sixth of a small step."""
 
-    def __init__(self, like: Tensor, workers: Workers) -> None:
-        with memory_file("shiftdet-gradient", like.nbytes) as own:
+    def __init__(self, length: int, dtype: torch.dtype, workers: Workers) -> None:
+        with memory_file("shiftdet-gradient", length * dtype.itemsize) as own:
             self._all = [
-                torch.from_file(path, shared=True, size=len(like), dtype=like.dtype)
+                torch.from_file(path, shared=True, size=length, dtype=dtype)
                 for path in workers.gather(own)
             ]
             dist.barrier(workers.host_group)
@@ -52,5 +52,7 @@ class SharedBuffer(SummedBuffer):
         self._reductions = [dist.barrier(workers.host_group, async_op=True)]
 
 
-def summed_buffer(like: Tensor, workers: Workers) -> SummedBuffer:
-    return (SharedBuffer if workers.shares_memory else SummedBuffer)(like, workers)
+def summed_buffer(length: int, dtype: torch.dtype, workers: Workers) -> SummedBuffer:
+    if workers.shares_memory:
+        return SharedBuffer(length, dtype, workers)
+    return SummedBuffer(torch.empty(length, dtype=dtype, device=workers.device), workers)

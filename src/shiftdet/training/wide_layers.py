@@ -23,7 +23,7 @@ class Call:
     output: GradientEdge
 
 
-def find_wide_layers(model: nn.Module) -> dict[str, nn.Linear]:
+def find_wide_layers(model: nn.Module) -> dict[str, WideLinear]:
     """By the name of their weight. No output of these is changed in place, which would hide it."""
     return {
         f"{name}.weight": layer
@@ -33,7 +33,7 @@ def find_wide_layers(model: nn.Module) -> dict[str, nn.Linear]:
 
 
 @contextmanager
-def recording(layers: dict[str, nn.Linear]) -> Iterator[list[Call]]:
+def recording(layers: dict[str, WideLinear]) -> Iterator[list[Call]]:
     calls: list[Call] = []
 
     def record(weight: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:

@@ -12,8 +12,8 @@ from shiftdet.data.formats.base import Reader, unlabelled
 from shiftdet.data.images import SUFFIXES
 from shiftdet.errors import ShiftdetError
 
-LABEL_SUFFIXES = {".json", ".jsonl", ".xml", ".csv", ".tsv", ".txt", ".tfrecord", ".mat", ".xlsx"}
-LABEL_SUFFIXES |= {".parquet"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".parquet"}
+LABEL_SUFFIXES = {".json", ".jsonl", ".xml", ".txt", ".tfrecord", ".mat", *TABLE_SUFFIXES}
 OTHER_IMAGE_SUFFIXES = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".exr", ".jxl"}
 PROSE = ("readme", "license", "licence")
 UNKNOWN_LABELS = "files that may be labels, in no format that shiftdet knows"

@@ -90,7 +90,7 @@ class Table(Reader):
 
     def _header(self) -> Header:
         try:
-            header = json.loads(pq.read_schema(self.file).metadata[KEY])
+            header = json.loads(_metadata(self.file)[KEY])
             if header["version"] != VERSION:
                 raise ShiftdetError(
                     f"{self.file} has format version {header['version']}, and this shiftdet reads "
@@ -115,8 +115,12 @@ def find(path: Path) -> Splits:
     return named_splits((file.stem, Table(file)) for file in own)
 
 
+def _metadata(file: Path) -> dict[bytes, bytes]:
+    return pq.read_schema(file).metadata or {}
+
+
 def _is_foreign(file: Path) -> bool:
     """A damaged file may be ours, and reading it names the damage."""
     with suppress(OSError, pa.ArrowException):
-        return KEY not in (pq.read_schema(file).metadata or {})
+        return KEY not in _metadata(file)
     return False

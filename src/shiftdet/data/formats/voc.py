@@ -107,8 +107,9 @@ def _half_of_sim10k(path: Path) -> Splits:
 
 def _is_for_classification(file: Path, stems: Container[str]) -> bool:
     """Such as `car_train.txt` beside `train.txt`, with lines like `000005 -1`."""
-    is_flagged = re.match(rb"(?m)\Z|.*[ \t]-?[01]\s*$", files.head(file))
-    return file.stem.partition("_")[2] in stems and bool(is_flagged)
+    if file.stem.partition("_")[2] not in stems:
+        return False
+    return bool(re.match(rb"(?m)\Z|.*[ \t]-?[01]\s*$", files.head(file)))
 
 
 def find(path: Path) -> Splits:
