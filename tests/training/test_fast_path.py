@@ -5,12 +5,13 @@ from collections import Counter
 
 import pytest
 import torch
+import torchvision
 from builders import EVERY_TARGET_NODE, flat_gradient, micro_batch, model_of
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shiftdet.detectors import faster_rcnn, wide_linear
-from shiftdet.detectors.streamlining import Halving
+from shiftdet.detectors.streamlining import Halving, InStrips, streamline
 from shiftdet.training import cagrad, factored
 from shiftdet.training import step as step_module
 from shiftdet.training.step import Step
@@ -150,6 +151,17 @@ def test_halving_is_max_pooling(size):
         for pool in (Halving(), torch.nn.MaxPool2d(2))
     )
     assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("height", [32, 64, 65, 66, 67, 195])
+def test_vggs_first_block_gives_the_same_in_strips(height):
+    plain = torchvision.models.vgg.make_layers([8, 8, "M"])
+    streamline(fast := copy.deepcopy(plain))
+    assert type(fast[0]) is InStrips
+    values = torch.randn(2, 3, height, 20)
+    torch.testing.assert_close(fast(values), plain(values))
+    gradients = (torch.autograd.grad(m(values).mean(), [*m.parameters()]) for m in (fast, plain))
+    torch.testing.assert_close(*gradients)
 
 
 def test_a_wide_layer_multiplies_band_by_band_as_a_plain_one_does(monkeypatch):

@@ -93,26 +93,9 @@ class Backbone(nn.Module):
         if settings.frozen_through:
             last = _position(names, settings.frozen_through, settings.name)
             nn.ModuleList(modules[:last]).requires_grad_(False)
-        self.stages = nn.ModuleList(nn.Sequential(*modules[a:b]) for a, b in pairwise([0, *ends]))
-        self.shapes = self._freeze_norms_and_measure(settings.name)
-
-    @torch.no_grad()
-    def _freeze_norms_and_measure(self, name: str) -> list[MapShape]:
-        probe = torch.linspace(-2, 2, 3 * PROBE_SIZE**2).view(1, 3, PROBE_SIZE, PROBE_SIZE)
-        unsupported = f"The backbone {name} is not a plain series of convolutional stages."
-        shapes = []
-        for stage in self.stages:
-            try:
-                expected = stage.eval()(probe)
-                streamline(stage)
-                probe = stage(probe)
-            except (RuntimeError, AssertionError, TypeError) as error:
-                raise ShiftdetError(f"{unsupported} {error}") from error
-            unchanged = (probe - expected).norm() <= 1e-3 * expected.norm()
-            require(probe.ndim == 4 and unchanged, unsupported)
-            shapes.append(MapShape(probe.shape[1], PROBE_SIZE // probe.shape[2]))
-        self.train()
-        return shapes
+        stages = [nn.Sequential(*modules[a:b]) for a, b in pairwise([0, *ends])]
+        self.shapes = _streamline_and_measure(stages, settings.name)
+        self.stages = nn.ModuleList(stages).train()
 
     def normalise(self, pixels: Tensor) -> Tensor:
         return pixels.float().sub_(self.mean).div_(self.std)
@@ -123,6 +106,24 @@ class Backbone(nn.Module):
             values = stage(values)
             maps.append(FeatureMap(values, shape.stride))
         return Features(stages=maps, levels=[], sizes=batch.sizes)
+
+
+@torch.no_grad()
+def _streamline_and_measure(stages: list[nn.Sequential], name: str) -> list[MapShape]:
+    probe = torch.linspace(-2, 2, 3 * PROBE_SIZE**2).view(1, 3, PROBE_SIZE, PROBE_SIZE)
+    unsupported = f"The backbone {name} is not a plain series of convolutional stages."
+    shapes = []
+    for stage in stages:
+        try:
+            expected = stage.eval()(probe)
+            streamline(stage)
+            probe = stage(probe)
+        except (RuntimeError, AssertionError, TypeError) as error:
+            raise ShiftdetError(f"{unsupported} {error}") from error
+        unchanged = (probe - expected).norm() <= 1e-3 * expected.norm()
+        require(probe.ndim == 4 and unchanged, unsupported)
+        shapes.append(MapShape(probe.shape[1], PROBE_SIZE // probe.shape[2]))
+    return shapes
 
 
 def _layers_in_order(network: nn.Module) -> dict[str, nn.Module]:

@@ -8,10 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+STRIP_ROWS = 64
 
-def streamline(stage: nn.Module) -> None:
+
+def streamline(stage: nn.Sequential) -> None:
     """In place. The batch norms end up frozen."""
     freeze_batch_norm_2d(_fold_norms(_lighten_pools(_pool_first(stage))))
+    _stem_in_strips(stage)
 
 
 class FoldedConv(nn.Module):
@@ -45,6 +48,30 @@ class Halving(nn.Module):
             )
         rows = values[:, :, :-1:2].maximum(values[:, :, 1::2])
         return rows[..., :-1:2].maximum(rows[..., 1::2])
+
+
+class InStrips(nn.Sequential):
+    """VGG's first block, whose maps are its largest. A CPU takes a strip of rows at a time."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_cpu or torch.compiler.is_exporting():
+            return super().forward(input)
+        halves = []
+        for top in range(0, input.shape[2] - 1, STRIP_ROWS):
+            above = min(top, 2)  # each of the two convolutions reads one row further
+            half = super().forward(input[:, :, top - above : top + STRIP_ROWS + 2])
+            halves.append(half[:, :, above // 2 : (above + STRIP_ROWS) // 2])
+        return torch.cat(halves, dim=2)
+
+
+def _stem_in_strips(stage: nn.Sequential) -> None:
+    stem = list(stage)[:4]
+    if [type(layer) for layer in stem] == [nn.Conv2d, nn.ReLU, nn.Conv2d, Halving] and all(
+        (conv.kernel_size, conv.stride, conv.padding) == ((3, 3), (1, 1), (1, 1))
+        for conv in stem[::2]
+    ):
+        stage[0] = InStrips(*stem)
+        del stage[1:4]
 
 
 def _lighten_pools(stage: nn.Module) -> nn.Module:

@@ -45,4 +45,6 @@ class _BandedProduct(torch.autograd.Function):
 def _product(values: Tensor, matrix: Tensor) -> Tensor:
     columns = 2 ** (BAND_WEIGHTS // len(matrix)).bit_length()  # a power of two multiplies fastest
     bands = matrix.split(columns, dim=1)
-    return torch.cat([values @ band.to(values.dtype) for band in bands], dim=-1)
+    # One buffer for all: glibc seldom fits an aligned block into the gap that the last one left.
+    cast = torch.empty_like(bands[0], dtype=values.dtype)
+    return torch.cat([values @ cast[:, : band.shape[1]].copy_(band) for band in bands], dim=-1)
