@@ -146,6 +146,18 @@ def test_restyling_by_cells_follows_a_haze_that_thickens_upward():
     assert restyled[:, -12:].mean() == pytest.approx(80, abs=3)
 
 
+def test_a_monochrome_target_takes_the_colour_out():
+    image = noise([90, 100, 110], 25, (40, 40), 0)
+    target = stack_images([image[:1].expand(3, -1, -1), image], 8)
+    grey, coloured = match_colours(stack_images([image, image], 8), target, cells=4)
+    assert (grey == grey[0]).all() and torch.equal(coloured, image)
+
+
+def test_restyling_reaches_the_last_column_of_a_zoomed_image():
+    batch = stack_images([noise([200] * 3, 5, (40, 40), 0)], 8)
+    assert match_colours(replace(batch, sizes=batch.sizes - 0.9), batch, cells=4).min() > 150
+
+
 def surveyed(source_sides, target_sides):
     def predict(sides):
         boxes = torch.tensor([[0.0, 0, side, side] for side in sides]).view(-1, 4)

@@ -15,8 +15,8 @@ def found(rows, shift=0):
     return [Prediction(BOXES[rows] + shift, 0.9 - 0.1 * np.array(rows), LABELS[rows])]
 
 
-def scored(restyled, plain, mirrored):
-    result = target_score([TRUTH], restyled, plain, mirrored, CLASSES)
+def scored(restyled, plain, mirrored, frequencies=(2, 1)):
+    result = target_score([TRUTH], restyled, plain, mirrored, CLASSES, np.array(frequencies))
     return result.score, result.restyled, result.agreement
 
 
@@ -44,3 +44,10 @@ def test_hand_computed_scores(views, expected):
 def test_confidence_alone_earns_nothing():
     timid = [Prediction(BOXES, ALL[0].scores / 100, LABELS)]
     assert scored(timid, timid, timid) == scored(ALL, ALL, ALL)
+
+
+def test_a_class_too_rare_for_the_target_earns_nothing_by_steady_false_alarms():
+    cars, rare_buses = found([0, 1]), (2, 0.1)
+    assert scored(ALL, cars, cars, rare_buses) == scored(ALL, ALL, ALL, rare_buses) == (100,) * 3
+    assert scored(cars, ALL, ALL, rare_buses)[0] == 50  # but it must be found on the source
+    assert scored(ALL, found([]), found([]), (0.2, 0.1))[0] == 0

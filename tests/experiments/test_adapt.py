@@ -8,6 +8,8 @@ import shiftdet
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments.candidates import CANDIDATES, load_candidates
 from shiftdet.experiments.runs import read_data
+from shiftdet.training.checkpoints import newest_checkpoint
+from shiftdet.training.history import read_history, write_history
 from shiftdet.training.loop import fit
 from shiftdet.training.recipe_files import load_recipe
 from shiftdet.training.workers import Workers
@@ -78,6 +80,19 @@ def test_the_result_is_an_ordinary_run_folder(adapted, options):
     assert snapshot(adapted.folder) == before
 
 
+def test_a_finalist_with_the_best_score_becomes_the_result(adapted, options, tmp_path):
+    out = shutil.copytree(adapted.folder, tmp_path / "run")
+    *_, last = (entry.name for entry in adapted.choice.entries[1:] if entry.status == "finished")
+    *rows, final = read_history(winner := out / "candidates" / last)
+    write_history(winner, [*rows, final | {"target/score": 99.0}])
+    (out / "metrics.json").unlink()
+
+    result = shiftdet.adapt(**options | {"out": out})
+    assert result.choice.chosen == load_recipe(out / "recipe.yaml").name == last
+    assert_same_weights(out, winner)
+    assert f"Chose {last}" in (out / "report.html").read_text()
+
+
 def test_a_branch_equals_its_recipe_from_scratch_whatever_the_validation_labels(
     tiny_scenes, tmp_path
 ):
@@ -85,7 +100,7 @@ def test_a_branch_equals_its_recipe_from_scratch_whatever_the_validation_labels(
     cpu, data = Workers.current("cpu"), (tiny_scenes.source, tiny_scenes.target)
     labelled = read_data(recipe, *data, tiny_scenes.target_val)
     fit(fair, labelled, tmp_path / "burn_in", cpu, until=3)
-    (start,) = (tmp_path / "burn_in" / "checkpoints").iterdir()
+    start = newest_checkpoint(tmp_path / "burn_in")
     fit(recipe, labelled, tmp_path / "branch", cpu, start=start, until=5)
     fit(recipe, labelled, tmp_path / "branch", cpu, start=start)
 
@@ -102,7 +117,7 @@ def test_candidates_differ_from_the_fair_model_only_in_their_terms():
     assert not fair.adapts and fair.detector.type == "faster_rcnn"
     for recipe in recipes:
         differing = {key for key, value in fair.to_dict().items() if recipe.to_dict()[key] != value}
-        assert differing == {"name", "terms", "label_free"} and recipe.adapts
+        assert differing == {"name", "terms"} and recipe.adapts
     assert (recipes[0].name, recipes[0].terms["teacher"].weight) == (
         "steered_teacher_faster_rcnn",
         2,

@@ -14,6 +14,7 @@ from shiftdet.adaptation.term import Term, TermSettings
 from shiftdet.data.batches import MIN_BOX_SIDE, MIN_SIDE, Batch, Truth
 from shiftdet.detectors import boxes
 from shiftdet.detectors.detector import Detector
+from shiftdet.detectors.structures import Detections
 from shiftdet.settings import require, require_shares
 
 MIN_DETECTIONS = 8  # of a class, in each domain, for it to count
@@ -40,17 +41,9 @@ class RescaleSettings(TermSettings):
     def build(self, detector: Detector) -> Term:
         return Rescale(self)
 
-
-class Rescale(Term):
-    def __init__(self, settings: RescaleSettings) -> None:
-        super().__init__()
-        self.settings, self.factor = settings, 1.0
-
-    def survey(self, detector: Detector, source: Sequence[Batch], target: Sequence[Batch]) -> None:
-        # Predictions in both domains, so that the detector's own bias cancels out.
-        (ours, our_labels), (theirs, their_labels) = (
-            self._log_sides(detector, batches) for batches in (source, target)
-        )
+    def estimate(self, source: Sequence[Detections], target: Sequence[Detections]) -> float:
+        """The size of the target's objects as a multiple of the source's."""
+        (ours, our_labels), (theirs, their_labels) = map(self._log_sides, (source, target))
         by_class = [(ours[our_labels == k], theirs[their_labels == k]) for k in our_labels.unique()]
         shifts = [
             float(b.quantile(QUANTILE) - a.quantile(QUANTILE))
@@ -59,13 +52,26 @@ class Rescale(Term):
         ]
         shift = median(shifts or [0])
         factor = math.exp(shift) if abs(shift) >= MIN_SHIFT else 1.0
-        self.factor = min(max(factor, 1 / self.settings.limit), self.settings.limit)
+        return min(max(factor, 1 / self.limit), self.limit)
 
-    def _log_sides(self, detector: Detector, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
-        found = [image for batch in batches for image in detector.predict(batch)]
-        found = [image[image.scores >= self.settings.min_score] for image in found]
-        areas = torch.cat([boxes.areas(image.boxes) for image in found])
-        return areas.log() / 2, torch.cat([image.labels for image in found])
+    def _log_sides(self, found: Sequence[Detections]) -> tuple[Tensor, Tensor]:
+        sure = [image[image.scores >= self.min_score] for image in found]
+        areas = torch.cat([boxes.areas(image.boxes) for image in sure])
+        return areas.log() / 2, torch.cat([image.labels for image in sure])
+
+
+class Rescale(Term):
+    def __init__(self, settings: RescaleSettings) -> None:
+        super().__init__()
+        self.settings, self.factor = settings, 1.0
+
+    def survey(self, detector: Detector, source: Sequence[Batch], target: Sequence[Batch]) -> None:
+        # Predictions in both domains, so that the detector's own bias cancels out.
+        found = [
+            [image for batch in batches for image in detector.predict(batch)]
+            for batches in (source, target)
+        ]
+        self.factor = self.settings.estimate(*found)
 
     def augment(self, source: Batch, target: Batch | None) -> tuple[Batch, Batch | None]:
         if self.factor == 1:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from shiftdet.adaptation.term import Term, TermSettings
 from shiftdet.data.batches import Batch
@@ -48,22 +49,25 @@ class Restyle(Term):
 
 def match_colours(source: Batch, target: Batch, cells: int) -> Tensor:
     """The source's pixels, with each channel's local mean and deviation those of the target."""
+    # No gain or offset takes the colour out, as a monochrome or thermal camera does.
+    is_grey = (target.pixels == target.pixels[:, :1]).flatten(1).all(dim=1).view(-1, 1, 1, 1)
+    pixels = torch.where(is_grey, rgb_to_grayscale(source.pixels), source.pixels)
     rows, columns = _cell_weights(source, cells)
-    mean, deviation = _moments(source, rows, columns)
-    new_mean, new_deviation = _moments(target, *_cell_weights(target, cells))
+    mean, deviation = _moments(pixels, rows, columns)
+    new_mean, new_deviation = _moments(target.pixels, *_cell_weights(target, cells))
     gain = new_deviation / deviation
     on_image = FeatureMap(source.pixels, 1).on_image(source.sizes).view_as(source.pixels[:, :1])
     gain, offset = (rows.mT @ grid @ columns for grid in (gain, new_mean - gain * mean))
-    matched = offset.addcmul_(gain, source.pixels).round_().clamp_(0, 255).byte()
+    matched = offset.addcmul_(gain, pixels).round_().clamp_(0, 255).byte()
     return torch.where(
         on_image, matched.contiguous(memory_format=torch.channels_last), source.pixels
     )
 
 
-def _moments(batch: Batch, *weights: Tensor) -> tuple[Tensor, Tensor]:
+def _moments(pixels: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
     """Each cell's mean and deviation, [B, 3, cells, cells]."""
     rows, columns = (F.normalize(w, p=1, dim=-1) for w in weights)
-    values = batch.pixels.contiguous().float()
+    values = pixels.contiguous().float()
     mean, square = (rows @ power @ columns.mT for power in (values, values.square()))
     return mean, ((square - mean.square()).clamp(min=0) + MIN_DEVIATION**2).sqrt()
 
@@ -75,8 +79,8 @@ def _cell_weights(batch: Batch, cells: int) -> list[Tensor]:
     """
     weights, device = [], batch.sizes.device
     for length, extent in zip(batch.pixels.shape[2:], batch.sizes.flip(1).T, strict=True):
-        place = (torch.arange(length, device=device) + 0.5) / extent[:, None, None, None]
+        edge, extent = torch.arange(length, device=device), extent[:, None, None, None]
         cell = torch.arange(cells, device=device)[:, None]
-        apart = (place * cells - 0.5).clamp(0, cells - 1) - cell
-        weights.append((1 - apart.abs()).clamp(min=0) * (place < 1))
+        apart = ((edge + 0.5) / extent * cells - 0.5).clamp(0, cells - 1) - cell
+        weights.append((1 - apart.abs()).clamp(min=0) * (edge < extent))
     return weights

@@ -23,6 +23,7 @@ class TargetScore:
     score: float  # the mean over classes of the geometric mean of the other two
     restyled: float
     agreement: float
+    scale: float = 1.0  # the size of the target's objects beside the source's, as the model sees it
 
 
 def target_score(
@@ -31,17 +32,22 @@ def target_score(
     plain: Sequence[Prediction],
     mirrored: Sequence[Prediction],
     classes: Sequence[str],
+    frequencies: np.ndarray,
 ) -> TargetScore:
-    """`plain` and `mirrored` are of the same target images, both in the plain one's pixels."""
+    """`plain` and `mirrored` are of the same target images, both in the plain one's pixels.
+
+    `frequencies` are each class's objects in an average source image.
+    """
     on_source = score_objects(source_truths, restyled, classes).per_class_allpoint
-    labels = np.concatenate([truth.labels[~truth.crowd] for truth in source_truths])
     # As many objects as the source suggests, so that a model gains nothing by reporting few.
-    expected = np.bincount(labels, minlength=len(classes)) * len(plain) / len(source_truths)
-    counts = expected.round().clip(min=1).astype(int)
+    counts = (frequencies * len(plain)).round().astype(int)
+    counts[frequencies.argmax()] = max(counts.max(), 1)
     both_ways = [
         _agreement(*views, counts, classes) for views in ((plain, mirrored), (mirrored, plain))
     ]
-    agreement = {name: fmean(way[name] for way in both_ways) for name in on_source}
+    expected = {name: fmean(way[name] for way in both_ways) for name in both_ways[0]}
+    # A class too rare for these images takes the others' mean, or steady false alarms would pay.
+    agreement = {name: expected.get(name, fmean(expected.values())) for name in on_source}
     joined = [(on_source[name] * agreement[name]) ** 0.5 for name in on_source]
     return TargetScore(
         *(fmean([*part] or [0]) for part in (joined, on_source.values(), agreement.values()))
@@ -58,7 +64,7 @@ def _agreement(
     scores, labels = (
         np.concatenate([getattr(p, key) for p in labelling]) for key in ("scores", "labels")
     )
-    best = [np.sort(scores[labels == label])[-count:] for label, count in enumerate(counts)]
+    best = [np.sort(scores[labels == label])[::-1][:count] for label, count in enumerate(counts)]
     least = np.array([values.min(initial=np.inf) for values in best])
     truths = []
     for found in labelling:
@@ -70,4 +76,5 @@ def _agreement(
     return {
         name: by_class.get(name, 0) * len(best[label]) / counts[label]
         for label, name in enumerate(classes)
+        if counts[label]
     }

@@ -40,7 +40,7 @@ def load_candidates(
     def load(model: str | Path, more: Mapping[str, Any]) -> Recipe:
         return load_recipe(model, preset, merge(more, changes), shared=True)
 
-    fair = load(FAIR, {"evaluations": STAGES, "label_free.use": "log"})
+    fair = load(FAIR, {"evaluations": STAGES, "label_free.use": "select"})
     require(fair.total_steps >= STAGES, f"`adapt` needs {STAGES} steps or more.")
     require(fair.label_free.use != "never", "`adapt` chooses by the label-free score.")
     kind, recipes = fair.detector.type, []
@@ -75,7 +75,4 @@ def _branch(fair: Recipe, own: Recipe) -> Recipe:
     terms = {
         name: replace(term, start=max(term.start, burn_in)) for name, term in own.terms.items()
     }
-    label_free = replace(fair.label_free, use="select")
-    return replace(
-        fair, name=own.name, terms={**terms, **fair.terms}, cagrad=own.cagrad, label_free=label_free
-    )
+    return replace(fair, name=own.name, terms={**terms, **fair.terms}, cagrad=own.cagrad)

@@ -12,6 +12,7 @@ from shiftdet.experiments.terminal import say
 from shiftdet.experiments.tracking import MLFLOW_STATUS, Mirror, Tracker
 from shiftdet.report.choice import Choice, Entry
 from shiftdet.training import checkpoints, history
+from shiftdet.training.recipe import Recipe
 from shiftdet.training.selection import SCORE, selected
 
 FINALISTS = 2  # beside the fair source-only model
@@ -46,7 +47,11 @@ class Contest:
         start = checkpoints.newest_checkpoint(self.burn_in.folder)
 
         say("Stage 2 of 3: every candidate.")
-        branches = [replace(run, start=start) for run in self.runs]
+        # One estimate for all: a model that set its own would choose the test that suits it.
+        scale = self._rows(self.burn_in)[-1]["target/scale"]
+        branches = [
+            replace(run, recipe=_scored_at(scale, run.recipe), start=start) for run in self.runs
+        ]
         self._train([replace(run, until=stage_end(run.recipe, 2)) for run in branches])
 
         say("Stage 3 of 3: the best candidates, and source-only.")
@@ -117,6 +122,10 @@ class Contest:
         self._mirror(self.burn_in).status = "FINISHED"
         for run, entry in zip(reversed(self.runs), choice.entries, strict=True):
             self._mirror(run).status = MLFLOW_STATUS[entry.status]
+
+
+def _scored_at(scale: float, recipe: Recipe) -> Recipe:
+    return replace(recipe, label_free=replace(recipe.label_free, scale=scale))
 
 
 def _has_reached_its_end(run: Run) -> bool:

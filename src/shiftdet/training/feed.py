@@ -1,6 +1,7 @@
 """Which images each worker gets in each step."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from shiftdet.data.batches import Batch, Sampler, prefetch
 from shiftdet.data.dataset import Dataset, Domains
@@ -40,12 +41,13 @@ class Feed:
         return prefetch(self._load, steps, self._workers.loader_threads)
 
     def survey(self) -> list[list[Batch]]:
-        """The run's first batches of each domain, on the device."""
-        numbers = range(-(-SURVEYED_IMAGES // self._recipe.batch.images))
-        return [
-            [sampler.batch(number).to(self._workers.device) for number in numbers]
-            for sampler in filter(None, (self._source, self._target))
-        ]
+        """The run's first images of each domain, each once and without jitter, on the device."""
+        steady, domains = replace(self._recipe.input, jitter=(1.0, 1.0)), []
+        for sampler in filter(None, (self._source, self._target)):
+            single = replace(sampler, settings=steady, images=1)
+            numbers = range(min(SURVEYED_IMAGES, len(sampler.dataset)))
+            domains.append([single.batch(number).to(self._workers.device) for number in numbers])
+        return domains
 
     def images_per_step(self) -> int:
         domains = 1 if self._target is None else 2

@@ -18,9 +18,10 @@ class LabelFreeSettings:
     # At each evaluation, "log" records the score, and "select" also lets it choose the weights.
     use: Literal["never", "log", "select"] = "never"
     images: int = 512  # of each domain
+    scale: float = 1.0  # source images are scored at this many times their size; `adapt` sets it
 
     def __post_init__(self) -> None:
-        require_positive(self, "label_free", "images")
+        require_positive(self, "label_free", "images", "scale")
 
 
 def selected(rows: Iterable[Row]) -> Row:
