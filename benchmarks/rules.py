@@ -24,6 +24,11 @@ def recipe_of(name: str, preset: str, cagrad: bool) -> Recipe:
     return load_recipe(name, preset, overrides)
 
 
+def is_of_the_papers(name: str) -> bool:
+    recipe = load_recipe(name)
+    return recipe.aligns and "dino" not in recipe.terms
+
+
 def time_rules(name: str, preset: str) -> list[float]:
     recipes = [recipe_of(name, preset, cagrad) for cagrad in (False, True)]
     steps: list[Callable[[], object]] = [harness.our_step(recipe) for recipe in recipes]
@@ -55,7 +60,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*")
     parser.add_argument("--preset", default="full" if harness.DEVICE.type == "cuda" else "small")
     arguments = parser.parse_args()
-    names = arguments.models or [name for name in model_names() if load_recipe(name).terms]
+    names = arguments.models or [name for name in model_names() if is_of_the_papers(name)]
     print(f"{harness.describe_machine()}, preset {arguments.preset}", flush=True)
     harness.in_new_process(measure_all, names, arguments.preset, tuned=True)
 

@@ -1,7 +1,9 @@
 import inspect
 import json
+import runpy
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -38,9 +40,12 @@ def test_help_lists_the_bundled_search_spaces():
 
 
 @pytest.mark.parametrize("name", ["adapt", "reproduce", "train", "tune"])
-def test_a_pipeline_is_its_command(name):
-    script = Path(__file__).parents[1] / "pipelines" / f"{name}.py"
-    assert "--source DATA" in run("--help", program=(str(script),))[0]
+def test_a_pipeline_is_its_command(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    monkeypatch.setenv("RAY_ADDRESS", "local")  # or the script would adopt a running cluster
+    with pytest.raises(SystemExit):
+        runpy.run_path(f"{Path(__file__).parents[1]}/pipelines/{name}.py", run_name="__main__")
+    assert main.commands[name].help[:40] in capsys.readouterr().out
 
 
 def test_check_prints_json_alone(tiny_scenes):

@@ -87,6 +87,10 @@ def test_a_killed_sweep_resumes_and_repeats_no_finished_trial(tiny_scenes, tmp_p
         return [path.parent for path in out.glob("trials/*/metrics.json")]
 
     with started(*command) as process:
+        at_once = min(2, len(os.sched_getaffinity(0)))
+        wait_until(
+            lambda: len([*out.glob("trials/*/run.json")]) - len(finished()) >= at_once, process
+        )
         wait_until(lambda: len(finished()) >= 2, process)
         process.kill()
         process.wait()

@@ -1,6 +1,10 @@
 """Every recipe in `models/`. A new one is covered without an edit here."""
 
+import copy
+from unittest.mock import patch
+
 import pytest
+import timm
 import torch
 from builders import CLASSES, EVERY_TARGET_NODE, micro_batch, model_of, random_batch, smoke
 from safetensors.torch import load_file
@@ -61,15 +65,29 @@ def test_csda_saves_exactly_the_plain_detector(detector, tmp_path):
 
 def published_schedule(name):
     """The optimiser, its learning rate, the steps, and the step of the tenfold drop."""
-    if name in ("source_only_detr", "sfa"):
-        return torch.optim.AdamW, 2e-4, None, 0.8
+    if smoke(name).detector.type == "detr":
+        return torch.optim.AdamW, 2e-4, 37_200, 0.8
     if smoke(name).detector.type == "fcos" or name == "csda_rcnn":
         return torch.optim.SGD, 0.0025, 100_000, 0.9
     return torch.optim.SGD, 1e-3, 70_000, 5 / 7
 
 
+@pytest.fixture(scope="module")
+def networks_drawn_once():
+    """Drawing VGG's random weights takes longer than its step."""
+    draw, drawn = timm.create_model, {}
+
+    def create(name, **options):
+        if name not in drawn:
+            drawn[name] = draw(name, **options)
+        return copy.deepcopy(drawn[name])
+
+    with patch.object(timm, "create_model", create):
+        yield
+
+
 @pytest.mark.parametrize("name", model_names())
-def test_a_full_recipe_takes_a_step_on_the_papers_schedule(name):
+def test_a_full_recipe_takes_a_step_on_the_papers_schedule(name, networks_drawn_once):
     kind, lr, steps, drop = published_schedule(name)
     few_rois = {"detector.rois": 8, "detector.rpn.test_counts": [100, 8]}
     is_rcnn = smoke(name).detector.type == "faster_rcnn"
@@ -78,7 +96,7 @@ def test_a_full_recipe_takes_a_step_on_the_papers_schedule(name):
         overrides["dino.network.pretrained"] = False
     recipe = load_recipe(name, "full", overrides)
     drop = round(drop * recipe.steps)
-    assert recipe.steps == (steps or recipe.steps)
+    assert recipe.steps == steps
     assert [recipe.learning_rate(n) for n in (drop - 1, drop)] == pytest.approx([lr, lr / 10])
 
     step = Step(Model(recipe, CLASSES), CPU)
