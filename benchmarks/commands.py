@@ -18,9 +18,11 @@ import numpy as np
 from PIL import Image
 
 from shiftdet.data.scenes import write_scenes
+from shiftdet.experiments.process import environment
 from shiftdet.training.history import read_history
 
 SHIFTDET = [sys.executable, "-m", "shiftdet"]
+ROUNDS = 3  # taking turns, because one start differs from the next by a fifth
 BARE_RAY_TRAIN = """
 import sys, time, pathlib
 from ray.train import RunConfig, ScalingConfig
@@ -64,6 +66,14 @@ def train(out: Path, source: Path, target: Path, *options: object, cores: int = 
     return seconds_to_first_step(out, *command)
 
 
+def first_steps(folder: Path, source: Path, target: Path) -> tuple[float, float]:
+    """Ours, which also has to create its MLflow store, and a bare Ray Train's."""
+    folder.mkdir()
+    with environment({"XDG_DATA_HOME": str(folder)}):
+        ours = train(folder / "ours", source, target, "--preset", "small", "--steps", 1)
+    return ours, seconds_to_first_step(folder, sys.executable, "-c", BARE_RAY_TRAIN, folder)
+
+
 def steady(folder: Path, figure: str) -> float:
     """A throughput figure's mean over the run's last two thirds."""
     rows = read_history(folder)
@@ -105,8 +115,8 @@ def main(folder: Path) -> None:
     imports = seconds_to_run(sys.executable, "-c", "import torch, torchvision")
     print(f"predict: {predict:.2f} s, imports {imports:.2f} s, {predict / imports:.2f}x")
 
-    ours = train(folder / "first", *pair, *small, "--steps", 1)
-    bare = seconds_to_first_step(folder, sys.executable, "-c", BARE_RAY_TRAIN, folder)
+    rounds = [first_steps(folder / f"start{number}", *pair) for number in range(ROUNDS)]
+    ours, bare = map(statistics.median, zip(*rounds, strict=True))
     print(f"first step: {ours:.1f} s, bare Ray Train {bare:.1f} s, {ours / bare:.2f}x")
 
     large = write_large_pngs(folder / "large", scenes.source)

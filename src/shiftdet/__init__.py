@@ -44,7 +44,10 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"shiftdet.experiments.{_MODULES[name]}"), name)
+        from shiftdet.experiments.process import importing
+
+        with importing():
+            return getattr(import_module(f"shiftdet.experiments.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

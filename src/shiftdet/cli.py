@@ -210,11 +210,12 @@ def reproduce(only: tuple[str, ...], more: tuple[str, ...], **options: Any) -> N
 @json_option
 def evaluate(run: str, data: str, as_json: bool) -> None:
     """Score a run folder or weights file on a data set."""
+    keep_freed_memory()
+    scores = shiftdet.evaluate(run, data)
+
     from shiftdet.experiments.inference import scores_as_json
     from shiftdet.experiments.terminal import show_scores
 
-    keep_freed_memory()
-    scores = shiftdet.evaluate(run, data)
     if as_json:
         click.echo(json.dumps(scores_as_json(scores), indent=2))
     else:

@@ -1,6 +1,7 @@
 """Changes to the calling process, which may be someone's notebook."""
 
 import ctypes
+import gc
 import os
 import platform
 import signal
@@ -16,6 +17,18 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Pause the garbage collector, whose passes take a quarter of a large import's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

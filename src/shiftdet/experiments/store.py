@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from shiftdet.errors import ShiftdetError
-from shiftdet.experiments.process import environment_defaults
+from shiftdet.experiments.process import environment_defaults, importing
 from shiftdet.experiments.terminal import say
 
 if TYPE_CHECKING:
@@ -36,7 +36,8 @@ def tracking_uri() -> str:
 
 def open_store(uri: str) -> tuple["MlflowClient", str]:
     """A client and our experiment's id. Creates it, and an SQLite store, as needed."""
-    from mlflow import MlflowClient  # seconds to import, so not before it is needed
+    with importing():
+        from mlflow import MlflowClient  # seconds to import, so not before it is needed
 
     logging.getLogger("alembic").setLevel(logging.ERROR)
     if not uri.startswith(SQLITE):
