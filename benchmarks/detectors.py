@@ -12,7 +12,7 @@ from collections.abc import Callable
 import harness
 import stock
 import torch
-from harness import DEVICE, HAS_BF16
+from harness import DEVICE, HAS_BF16, contender
 
 from shiftdet.experiments.process import keep_freed_memory
 from shiftdet.training.model import build_detector, place
@@ -74,19 +74,19 @@ def peer(name: str, training: bool) -> Callable[[], object]:
 
 def main() -> None:
     print(harness.describe_machine())
-    print(f"{'':44}{'ours, s':>9}{'peer, s':>9}{'peer / ours':>13}")
+    print(f"{'':32}{'ours, s':>9}{'peer, s':>9}{'ratio':>7}{'peer tuned too':>16}")
     for name in sys.argv[1:] or PEERS:
-        step = harness.measure(ours, name, True, tuned=True)
-        predict = harness.measure(ours, name, False, tuned=False)
-        for work, mine, training, tuned in (
-            ("step", step, True, False),
-            ("step, peer tuned too", step, True, True),
-            ("predict", predict, False, False),
-            ("predict, peer tuned too", predict, False, True),
-        ):
-            seconds = harness.measure(peer, name, training, tuned=tuned).seconds
-            ratio = seconds / mine.seconds
-            print(f"{name:20}{work:24}{mine.seconds:9.3f}{seconds:9.3f}{ratio:13.2f}", flush=True)
+        for work, training in (("step", True), ("predict", False)):
+            with (
+                contender(ours, name, training, tuned=training) as first,
+                contender(peer, name, training, tuned=False) as second,
+                contender(peer, name, training, tuned=True) as third,
+            ):
+                mine, plain, tuned = harness.alternating(
+                    [first, second, third], harness.REPEATS + 2
+                )
+            ratios = f"{plain / mine:7.2f}{tuned / mine:16.2f}"
+            print(f"{name:20}{work:12}{mine:9.3f}{plain:9.3f}{ratios}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,9 @@ import platform
 import resource
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -26,12 +27,7 @@ DEVICE = Workers.default_device()
 HAS_BF16 = uses_bf16("auto", DEVICE)
 CLASSES, OBJECTS = 8, 20  # about what a Cityscapes image has
 WARM_UP, REPEATS = (10, 50) if DEVICE.type == "cuda" else (1, 3)
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: float  # the median
-    peak_gb: float  # of the GPU if there is one, else of the process
+_prepared: Callable[[], object]  # in a contender's process
 
 
 def describe_machine() -> str:
@@ -88,25 +84,57 @@ def alternating(works: list[Callable[[], object]], repeats: int = REPEATS) -> li
     return [statistics.median(times) for times in zip(*rounds[WARM_UP:], strict=True)]
 
 
-def _time(prepare: Callable[..., Callable[[], object]], arguments: tuple[Any, ...]) -> Timing:
-    (seconds,) = alternating([prepare(*arguments)])
-    if DEVICE.type == "cuda":
-        peak = torch.cuda.max_memory_allocated()
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return Timing(seconds, peak / 1e9)
+@contextmanager
+def _new_process(*, tuned: bool) -> Iterator[ProcessPoolExecutor]:
+    """`tuned` gives the process the allocator settings that shiftdet gives its workers."""
+    environment = {k: v for k, v in os.environ.items() if k not in PROCESS_ENVIRONMENT}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with patch.dict(
+            os.environ, environment | (PROCESS_ENVIRONMENT if tuned else {}), clear=True
+        ):
+            pool.submit(os.getpid).result()  # starts it
+        yield pool
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any, tuned: bool) -> Any:
-    """`tuned` gives the process the allocator settings that shiftdet gives its workers."""
-    environment = {k: v for k, v in os.environ.items() if k not in PROCESS_ENVIRONMENT}
-    with (
-        patch.dict(os.environ, environment | (PROCESS_ENVIRONMENT if tuned else {}), clear=True),
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-    ):
+    with _new_process(tuned=tuned) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def measure(prepare: Callable[..., Callable[[], object]], *arguments: Any, tuned: bool) -> Timing:
-    """Time the function that `prepare(*arguments)` returns."""
-    return in_new_process(_time, prepare, arguments, tuned=tuned)
+@dataclass(frozen=True)
+class Contender:
+    """Some work that waits in a process of its own, so that it can take turns with another."""
+
+    pool: ProcessPoolExecutor
+
+    def __call__(self) -> None:
+        self.pool.submit(_work).result()
+
+    def peak_gb(self) -> float:
+        """Of the GPU if there is one, else of the process."""
+        return self.pool.submit(_peak_bytes).result() / 1e9
+
+
+@contextmanager
+def contender(
+    prepare: Callable[..., Callable[[], object]], *arguments: Any, tuned: bool
+) -> Iterator[Contender]:
+    """The function that `prepare(*arguments)` returns."""
+    with _new_process(tuned=tuned) as pool:
+        pool.submit(_prepare, prepare, arguments).result()
+        yield Contender(pool)
+
+
+def _prepare(prepare: Callable[..., Callable[[], object]], arguments: tuple[Any, ...]) -> None:
+    global _prepared
+    _prepared = prepare(*arguments)
+
+
+def _work() -> None:
+    seconds_of(_prepared)  # waits for the GPU too
+
+
+def _peak_bytes() -> int:
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -7,11 +7,12 @@ one, and needs neither Ray nor MLflow:
 """
 
 from collections.abc import Callable
+from statistics import median
 
 import harness
 import stock
 import torch
-from harness import DEVICE, HAS_BF16, measure
+from harness import DEVICE, HAS_BF16, contender
 from torch.utils.flop_counter import FlopCounterMode
 from torchjd.aggregation import PCGrad
 from torchjd.autojac import backward, jac_to_grad
@@ -76,40 +77,32 @@ def operations_and_rate() -> tuple[int, float]:
     return counter.get_total_flops(), 2 * side**3 / fastest
 
 
-def cagrad_over_sum() -> float:
-    """In one process and in turns, because the machine's drift is as large as the difference."""
-    with_cagrad, plain = harness.alternating([ours(cagrad=True), ours(cagrad=False)], repeats=5)
-    return with_cagrad / plain
-
-
 def main() -> None:
     print(harness.describe_machine())
-    contenders = {
-        "shiftdet, CAGrad": (ours, True, True),
+    rivals = {
         "shiftdet, plain sum": (ours, False, True),
         "peer, fp32": (peer, False, False),
         "peer, bf16": (peer, True, False),
         "peer, bf16, our allocator settings": (peer, True, True),
     }
     if not HAS_BF16:
-        contenders = {name: how for name, how in contenders.items() if "bf16" not in name}
-        contenders["peer, fp32, our allocator settings"] = (peer, False, True)
-    print(f"{'':36}{'seconds':>9}{'peak GB':>9}{'time / ours':>13}{'our memory / it':>17}")
-    first = None
-    for name, (prepare, option, tuned) in contenders.items():
-        timing = measure(prepare, option, tuned=tuned)
-        first = first or timing
-        print(
-            f"{name:36}{timing.seconds:9.3f}{timing.peak_gb:9.2f}"
-            f"{timing.seconds / first.seconds:13.2f}{first.peak_gb / timing.peak_gb:17.2f}",
-            flush=True,
-        )
-    ratio = harness.in_new_process(cagrad_over_sum, tuned=True)
-    print(f"Taking turns, CAGrad takes {ratio:.2f} of the plain sum's time.")
+        rivals = {name: how for name, how in rivals.items() if "bf16" not in name}
+        rivals["peer, fp32, our allocator settings"] = (peer, False, True)
+    print(f"{'shiftdet with CAGrad against':36}{'seconds':>9}{'ours':>9}{'it / ours':>11}", end="")
+    print(f"{'peak GB':>9}{'ours':>7}{'ours / it':>11}")
+    times = []
+    with contender(ours, True, tuned=True) as own:
+        for name, (prepare, option, tuned) in rivals.items():
+            with contender(prepare, option, tuned=tuned) as rival:
+                mine, theirs = harness.alternating([own, rival])
+                little, much = own.peak_gb(), rival.peak_gb()
+            times.append(mine)
+            print(f"{name:36}{theirs:9.3f}{mine:9.3f}{theirs / mine:11.2f}", end="")
+            print(f"{much:9.2f}{little:7.2f}{little / much:11.3f}", flush=True)
     operations, rate = harness.in_new_process(operations_and_rate, tuned=True)
     print(
         f"The step is {operations / 1e12:.2f} TFLOP. It runs at "
-        f"{operations / first.seconds / rate:.0%} of the matrix rate, {rate / 1e9:.0f} GFLOP/s."
+        f"{operations / median(times) / rate:.0%} of the matrix rate, {rate / 1e9:.0f} GFLOP/s."
     )
 
 
