@@ -20,6 +20,8 @@ PROCESS_ENVIRONMENT = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**36),
+    # Scraps in its caches of small blocks would keep the large gaps around them from merging.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
     # oneDNN compiles a kernel for each shape, and scale jitter overflows its caches of 1,024.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8192",
     "LRU_CACHE_CAPACITY": "8192",
