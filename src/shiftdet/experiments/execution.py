@@ -26,7 +26,7 @@ from ray.train.torch.config import _TorchBackend
 
 from shiftdet.errors import Diverged, ShiftdetError
 from shiftdet.experiments.folders import MANIFEST
-from shiftdet.experiments.process import keeping_handler
+from shiftdet.experiments.process import importing, keeping_handler
 
 if TYPE_CHECKING:
     from shiftdet.experiments.runs import Run
@@ -63,6 +63,13 @@ def fit_here(
 def fit_on_workers(run: "Run", workers: int, share: Mapping[str, float]) -> None:
     """Train data-parallel. When a worker or its node dies, a new group resumes from the folder."""
     private = ip_address(ray.util.get_node_ip_address()).is_loopback
+    pickled = ray.cloudpickle.dumps(run)
+
+    def train() -> None:
+        with importing():  # opening the run is what loads the model code
+            own = ray.cloudpickle.loads(pickled)
+        fit_here(own, share, get_device())
+
     with (
         ray_storage(run.folder) as storage,
         TemporaryDirectory(prefix="shiftdet-") as meeting_place,
@@ -70,7 +77,7 @@ def fit_on_workers(run: "Run", workers: int, share: Mapping[str, float]) -> None
     ):
         loopback = _LoopbackConfig("nccl" if "GPU" in share else "gloo", folder=meeting_place)
         trainer = _Trainer(
-            lambda: fit_here(run, share, get_device()),
+            train,
             torch_config=loopback if private else None,
             scaling_config=ScalingConfig(
                 num_workers=workers, use_gpu="GPU" in share, resources_per_worker=dict(share)
