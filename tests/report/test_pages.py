@@ -89,6 +89,13 @@ def test_boxes_are_drawn_where_they_lie_and_on_a_copy():
     assert image.getbbox() is None
 
 
+def test_in_a_crowd_only_the_first_boxes_of_each_class_are_named():
+    boxes = np.array([[40 * n, 40, 40 * n + 30, 90] for n in range(9)], np.float32)
+    picture = draw_boxes(Image.new("RGB", (400, 100)), boxes, np.array([0] * 8 + [1]), "ab")
+    tagged = [picture.getpixel((40 * n, 35)) != (0, 0, 0) for n in range(9)]
+    assert tagged == [True] * 6 + [False] * 2 + [True]
+
+
 @pytest.mark.parametrize("width", [280, 4480])
 def test_boxes_follow_an_image_to_the_reports_size(tmp_path, width):
     Image.new("RGB", (width, width // 2)).save(tmp_path / "photo.jpg")

@@ -15,6 +15,7 @@ from shiftdet.evaluation.predictions import CONFIDENT, Prediction
 
 FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
 PICTURE_SIDE = 560
+MAX_TAGS = 6  # of a class. More would hide a crowded image, and the colour tells the class.
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,15 @@ def draw_boxes(
     for row in reversed(range(len(boxes))):
         x1, y1, x2, y2 = boxes[row].tolist()
         label = int(labels[row])
+        pen.rectangle((x1, y1, x2, y2), outline=class_colour(label), width=line)
+        if (labels[:row] == label).sum() >= MAX_TAGS:
+            continue
         text = "ignored" if label == ANY_CLASS else " ".join(classes[label].split())
         if scores is not None:
             text += f" {scores[row]:.2f}"
         tag_width, tag_height = font.getlength(text) + 2 * line, 1.25 * size
         left = max(0, min(x1, width - tag_width))
         top = y1 - tag_height if y1 >= tag_height else min(y2, height - tag_height)
-        pen.rectangle((x1, y1, x2, y2), outline=class_colour(label), width=line)
         pen.rectangle((left, top, left + tag_width, top + tag_height), fill=class_colour(label))
         pen.text((left + line, top), text, "black", font)
     return picture
