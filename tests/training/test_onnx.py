@@ -17,6 +17,8 @@ from shiftdet.training.weights import save_weights
 # At the model's own short side nothing is resampled, so the two must agree closely.
 EXACT_SIZES = [(64, 64), (64, 101), (187, 64)]
 RESAMPLED_SIZES = [(300, 420), (41, 50), (20, 400)]
+# Its first block and its pools take another path in an export.
+VGG = {"detector.backbone": {"name": "vgg16", "taps": ["features.16", "features.23"]}}
 
 
 def share_found(wanted, boxes, scores, labels, pixels, score):
@@ -27,9 +29,9 @@ def share_found(wanted, boxes, scores, labels, pixels, score):
 
 
 # IDF and SFA change their detectors' forward pass, so they cover more than the plain ones.
-@pytest.mark.parametrize("name", ["source_only_fcos", "idf", "sfa"])
-def test_onnx_runtime_detects_what_pytorch_does_at_other_sizes(name, tiny_scenes, tmp_path):
-    model = model_of(name, {"detector.max_detections": 20})
+@pytest.mark.parametrize(("name", "more"), [("source_only_fcos", VGG), ("idf", {}), ("sfa", {})])
+def test_onnx_runtime_detects_what_pytorch_does_at_other_sizes(name, more, tiny_scenes, tmp_path):
+    model = model_of(name, {"detector.max_detections": 20, **more})
     for key, values in model.detector.named_parameters():
         if "classifier" in key:  # so that scores differ, and some are high
             torch.nn.init.normal_(values, std=0.05)
