@@ -1,5 +1,7 @@
 """Two real processes on gloo against one."""
 
+import json
+
 import pytest
 import torch
 from builders import EVERY_TARGET_NODE
@@ -53,6 +55,8 @@ def test_one_worker_and_two_give_the_same_run(folder, name):
     for ours, theirs in zip(one, two, strict=True):
         keys = [key for key in ours if not key.startswith("throughput/")]
         assert [theirs[key] for key in keys] == pytest.approx([ours[key] for key in keys], rel=1e-3)
+    scores = [(folder / workers / name / "scores.json").read_text() for workers in ("one", "two")]
+    assert json.loads(scores[0]) == json.loads(scores[1])
 
 
 def test_three_workers_all_get_the_sum(tmp_path):
