@@ -76,7 +76,7 @@ def test_small_objects_in_huge_images_keep_their_pixels_and_get_crops(domains_of
     settings = planned(domains, tier=1).input
     assert (settings.scale, settings.crop, settings.tile) == (1, 96, rules.TILE)
     batch = rules.plan_batch(settings, domains, {"CPU": 2}, 1).settings
-    assert (batch["batch"]["images"], batch["input.crops_per_image"]) == (22, 11)
+    assert (batch["batch"]["images"], batch["input.crops_per_image"]) == (33, 16)
 
 
 def test_one_medium_object_an_image_keeps_whole_small_images(domains_of):
@@ -120,9 +120,10 @@ def plan_on(monkeypatch, domains, nodes, minutes, pixels_a_second):
     """The planner's arithmetic, on hardware of a stated speed."""
 
     def time_on_ray(runs, resources):
-        (recipe,) = (run.recipe for run in runs)
+        recipe = runs[0].recipe
         pixels = recipe.batch.images * recipe.input.training_pixels(*domains.source.size(0))
-        return [timing.Timing(recipe.micro_batches * pixels / pixels_a_second, 0.01, 0)]
+        step = recipe.micro_batches * pixels / pixels_a_second
+        return [timing.Timing(step * slower, 0.01, 0) for slower in (1, 1.5)]  # 1.5: self-training
 
     monkeypatch.setattr(timing, "time_on_ray", time_on_ray)
     monkeypatch.setattr("shiftdet.commands.adapt.planner.fetch_pretrained", lambda recipes: None)
@@ -135,7 +136,7 @@ def test_a_larger_budget_buys_detail_and_then_a_larger_network(domains_of, monke
     small, large = domains_of([(1000, 1000)], [25]), domains_of([(1000, 1000)], [250])
     short, long = (plan_on(monkeypatch, small, Nodes(2, 0), n, 2.5e6) for n in (5, 20))
     assert short.input.scale < long.input.scale and long.steps > 4 * short.steps
-    assert 0.8 * 1200 < 1.15 * long.steps * long.batch.images * 96**2 / 2.5e6 < 1200
+    assert 0.8 * 1200 < 1.52 * long.steps * long.batch.images * 96**2 / 2.5e6 < 1200
     on_cards = plan_on(monkeypatch, small, Nodes(32, 4), 20, 5e7)
     assert (on_cards.detector.backbone.name, on_cards.micro_batches) == ("resnet50.tv_in1k", 4)
     assert plan_on(monkeypatch, large, Nodes(32, 4), 20, 5e7).detector.backbone.type == "vit"
@@ -143,9 +144,9 @@ def test_a_larger_budget_buys_detail_and_then_a_larger_network(domains_of, monke
 
 def test_a_useless_budget_is_refused_with_the_smallest_that_will_do(domains_of, monkeypatch):
     domains = domains_of([(1000, 1000)], [25])
-    with pytest.raises(ShiftdetError, match="will do is --minutes 2"):
+    with pytest.raises(ShiftdetError, match="will do is --minutes 3"):
         plan_on(monkeypatch, domains, Nodes(2, 0), 1, 1e6)
-    assert plan_on(monkeypatch, domains, Nodes(2, 0), 2, 1e6).steps >= 300
+    assert plan_on(monkeypatch, domains, Nodes(2, 0), 3, 1e6).steps >= 300
 
 
 class SeesOneSize(Predictor):
@@ -165,17 +166,22 @@ def test_a_trial_tells_more_ground_from_more_pixels(domains_of, right_side, by_f
     assert bool(choose_sizing(predictor, domains.source, target).scale) == by_factor
 
 
-def test_a_winner_that_diverges_later_gives_way(shared_ray, tiny_scenes, tmp_path, monkeypatch):
+def test_a_winner_that_fails_later_gives_way(shared_ray, tiny_scenes, tmp_path, monkeypatch):
     def run_queue(queue, *arguments):
-        if [(run.recipe.name, run.until) for run in queue.runs] == [("steered_dense", None)]:
+        if queue.runs[0].recipe.name.startswith("steered") and queue.runs[0].until is None:
             return queue.ended(queue.runs[0], Diverged("loss/box became nan"))
         return scheduling.run_queue(queue, *arguments)
 
     monkeypatch.setattr(model_selection, "run_queue", run_queue)
     monkeypatch.setattr(model_selection, "simplest_near_the_best", lambda s, *_: max(s))
+    monkeypatch.setattr(model_selection, "COLLAPSE", -101)  # so any self-training has collapsed
     data = {"source": tiny_scenes.source, "target": tiny_scenes.target, "out": tmp_path}
-    choice = shiftdet.adapt(**data, steps=8, settings=TINY).choice
-    assert choice.chosen == "source_only_dense" and "nan" in choice.entries[1].error
+    result = shiftdet.adapt(**data, steps=8, settings=TINY)
+    errors = {entry.name: entry.error for entry in result.choice.entries}
+    assert result.choice.chosen == "source_only_dense" and result.choice.reason().startswith("Kept")
+    assert "nan" in errors["steered_self_trained_dense"] and "nan" in errors["steered_dense"]
+    assert "score fell" in errors["self_trained_dense"]
+    monkeypatch.setattr(model_selection, "COLLAPSE", 101)
 
     # The result as --init, by a relative path, is planned once and resumes with that plan.
     monkeypatch.chdir(tmp_path.parent)
@@ -199,7 +205,9 @@ def test_a_planned_run_resumes_with_its_plan_and_learns_from_every_label(
 
     result = shiftdet.adapt(**options)
     assert load_recipe(result.folder / "plan.yaml") == plan.recipe
-    assert sorted(entry.status for entry in result.choice.entries) == ["finished", "stopped"]
+    assert sorted(entry.status for entry in result.choice.entries) == ["finished", *["stopped"] * 2]
+    assert "self_trained" in result.choice.chosen and result.baseline is None
+    assert ["loss/pseudo_class" in row for row in read_history(result.folder)].index(True) == 8
     assert result.choice.held_out_images == 4 and "same 6 steps" in result.choice.at_equal_steps()
     assert [row["step"] for row in read_history(result.folder)] == list(range(1, 21))
     metrics = json.loads((result.folder / "metrics.json").read_text())
@@ -207,7 +215,7 @@ def test_a_planned_run_resumes_with_its_plan_and_learns_from_every_label(
 
     # As after a kill in the last stage, with rules that would now plan otherwise.
     killed = shutil.copytree(result.folder, tmp_path / "killed")
-    shutil.rmtree(killed / "with_all_labels")
+    shutil.rmtree(killed / "last_stage")
     for name in ("metrics.json", "model.safetensors", "scores.json", "choice.json"):
         (killed / name).unlink()
     monkeypatch.setattr(rules, "STRIDE_32_ABOVE", 0)

@@ -115,6 +115,19 @@ def test_the_backbone_gives_timms_features_with_its_norms_frozen(tmp_path):
     assert not backbone.stages[0][0].conv.weight.requires_grad
 
 
+def test_only_the_norms_after_the_frozen_layers_can_be_trained():
+    backbone = ConvSettings(**RESNET, train_norms=True).build(pretrained=False).train()
+    before = {name: value.clone() for name, value in backbone.state_dict().items()}
+    backbone(random_batch(0))
+    moved = [name for name, value in backbone.state_dict().items() if not value.equal(before[name])]
+    # The stem and layer1 are the first stage's first eleven layers.
+    assert {name.split(".bn")[0] for name in moved if ".bn" in name} == {
+        "stages.0.11",
+        "stages.1.0",
+    }
+    assert not backbone.is_per_image
+
+
 def test_initial_weights_that_do_not_match_stop_the_run_and_are_listed(tmp_path):
     weights = timm.create_model("test_resnet").state_dict()
     weights["stray.weight"] = weights.pop("bn1.weight")

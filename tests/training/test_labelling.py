@@ -1,15 +1,21 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from builders import micro_batch, model_of, smoke
+import torch
+from builders import LEARNS_SQUARES, micro_batch, model_of, smoke, squares
+from commands import assert_same_weights
 
+from shiftdet.adaptation.self_training.pseudo_labels import PseudoLabelSettings
 from shiftdet.adaptation.term import View
 from shiftdet.data.domains import read_domains
 from shiftdet.errors import ShiftdetError
 from shiftdet.evaluation.predictions import Prediction
-from shiftdet.training import labelling
+from shiftdet.training import checkpoints, labelling
+from shiftdet.training.loop import fit
 from shiftdet.training.model import fetch_pretrained
+from shiftdet.training.monitoring.history import read_history
 from shiftdet.training.workers import Workers
 
 
@@ -53,3 +59,47 @@ def test_a_missing_labeller_is_named_before_training(tmp_path):
         fetch_pretrained([smoke("dino_teacher")])
     with pytest.raises(ShiftdetError, match="nowhere does not exist"):
         fetch_pretrained([smoke("dino_teacher", {"labeller.weights": str(tmp_path / "nowhere")})])
+
+
+@pytest.mark.parametrize("start", [0, 0.07, 0.3, 1 / 3, 0.57, 0.999, 1])
+@pytest.mark.parametrize("total", [1, 3, 10, 100, 7001])
+def test_the_first_round_begins_with_the_first_step_in_which_the_term_acts(start, total):
+    acting = [step for step in range(total) if step / total >= start]
+    begins = PseudoLabelSettings(start=start).labelling_steps(total)
+    assert begins[:1] == acting[:1] and len(begins) == min(len(acting), 3)
+
+
+def test_self_training_resumes_inside_a_round_and_reads_no_target_label(tmp_path):
+    terms = {"terms": ["average", "pseudo_labels"], "pseudo_labels": {"start": 0.7, "rounds": 2}}
+    fast = {"optimizer.name": "muon", "detector.backbone.train_norms": True}
+    recipe, domains = smoke("source_only_fcos", LEARNS_SQUARES | terms | fast), squares()
+    workers, whole, resumed = Workers.current("cpu"), tmp_path / "whole", tmp_path / "resumed"
+    fit(recipe, replace(domains, target=domains.val), whole, workers)
+    for until in (23, None):
+        fit(
+            recipe,
+            replace(domains, target=domains.val.without_labels()),
+            resumed,
+            workers,
+            until=until,
+        )
+    assert_same_weights(whole, resumed)
+    assert [row.get("loss/pseudo_box", 0) > 0 for row in read_history(whole)].index(True) == 21
+    held = torch.load(checkpoints.newest_checkpoint(whole))["model"]
+    assert sorted(held["terms.pseudo_labels._extra_state"]["rows"].tolist()) == [0, 1, 2, 3]
+
+
+def test_a_round_labels_no_more_of_a_large_target_than_its_steps_pay_for():
+    target = squares().target
+    target = replace(target, table=target.table.take(np.arange(10_000) % 4))
+    recipe = smoke("source_only_fcos", {"steps": 100, "terms": ["average", "pseudo_labels"]})
+    found = Prediction(np.array([[0, 0, 9, 9.0]]), np.array([0.9]), np.array([0]))
+    predictor = SimpleNamespace(
+        recipe=recipe, detector=None, classes=("a",), predict=lambda _, rows: [found] * len(rows)
+    )
+    first, second = (
+        labelling.pseudo_labels(PseudoLabelSettings(), predictor, target, n, Workers.current("cpu"))
+        for n in (40, 60)
+    )
+    # A round has 20 steps of 8 images.
+    assert len(first["rows"]) == 48 and not first["rows"].equal(second["rows"])

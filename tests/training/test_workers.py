@@ -17,12 +17,15 @@ from shiftdet.training.weights import load_predictor
 from shiftdet.training.workers import Workers
 
 FIVE_STEPS = {"steps": 5, "cagrad.enabled": True}
+LIVE_NORMS = {"detector.backbone.train_norms": True}
+SELF_TRAINING = {"terms": ["average", "pseudo_labels"], "pseudo_labels.start": 0.9}
 RUNS = {
+    "muon": ("source_only_fcos", {"steps": 5, "optimizer.name": "muon"} | LIVE_NORMS),
     "daf": ("daf", FIVE_STEPS),
     "csda_fcos": ("csda_fcos", FIVE_STEPS | EVERY_TARGET_NODE),
     "sfa": ("sfa", FIVE_STEPS),
     "compiled": ("daf", FIVE_STEPS | {"compile": True}),
-    "scored": ("source_only_fcos", LEARNS_SQUARES),
+    "scored": ("source_only_fcos", LEARNS_SQUARES | LIVE_NORMS | SELF_TRAINING),
     "phases": ("idf", FIVE_STEPS),
     "plain_sum": ("maf", {"steps": 5, "cagrad.probe_every": 2}),
     "idle_term": ("daf", FIVE_STEPS | {"terms": ["moody"]}),

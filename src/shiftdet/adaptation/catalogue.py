@@ -15,6 +15,7 @@ from shiftdet.adaptation.maf.hierarchical import HierarchicalSettings
 from shiftdet.adaptation.self_training.dino import DinoSettings
 from shiftdet.adaptation.self_training.ema import EmaSettings
 from shiftdet.adaptation.self_training.labeller import LabellerSettings
+from shiftdet.adaptation.self_training.pseudo_labels import PseudoLabelSettings
 from shiftdet.adaptation.self_training.teacher import TeacherSettings
 from shiftdet.adaptation.sfa import LayerConsistencySettings, SequenceSettings
 from shiftdet.adaptation.swda import StrongWeakSettings
@@ -40,4 +41,5 @@ TERMS: dict[str, type[TermSettings]] = {
     "teacher": TeacherSettings,
     "dino": DinoSettings,
     "labeller": LabellerSettings,
+    "pseudo_labels": PseudoLabelSettings,
 }

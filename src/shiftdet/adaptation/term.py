@@ -50,7 +50,7 @@ class Seen:
     progress: float  # the fraction of the run that is done
     terms: Mapping[str, "Term"]
     shared: dict[str, Any] = field(default_factory=dict)  # results that a term leaves for the next
-    model_labels: Targets | None = None  # of the target, if the recipe has the term `labeller`
+    model_labels: Targets | None = None  # of the target, for `labeller` and `pseudo_labels`
 
     @property
     def views(self) -> tuple[View, View]:

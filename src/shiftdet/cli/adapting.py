@@ -1,29 +1,37 @@
 """The command line of `adapt`."""
 
 import time
-from functools import partial
 from typing import Any
 
 import click
 
 import shiftdet
 from shiftdet.cli.options import (
-    POSITIVE,
     Command,
     init_option,
     labelled_option,
-    run_options,
+    out_option,
+    preset_option,
     seed_option,
+    set_option,
     show_report,
-)
-
-workers_option = click.option(
-    "--workers", type=POSITIVE, metavar="N", help="Ray workers for each run.  [default: every GPU]"
+    source_option,
+    steps_option,
+    target_option,
+    val_option,
+    workers_option,
 )
 
 
 @click.command(cls=Command)
-@partial(run_options, workers=workers_option)
+@source_option
+@target_option
+@val_option
+@out_option()
+@preset_option(help="A fixed network and size.  [default: planned from the data]")
+@steps_option
+@workers_option(help="Ray workers for each run.  [default: every GPU]")
+@set_option
 @labelled_option
 @init_option
 @click.option(
@@ -56,10 +64,3 @@ def adapt(**options: Any) -> None:
     click.echo(f"{choice.reason()} {choice.at_equal_steps()}".strip())
     show_scores({choice.entries[0].name: result.baseline, choice.chosen: result.scores})
     show_report(options["out"])
-
-
-for option in adapt.params:
-    if option.name == "out":
-        option.required = False  # by a dry run
-    if option.name == "preset" and isinstance(option, click.Option):
-        option.help = "A fixed network and size.  [default: planned from the data]"

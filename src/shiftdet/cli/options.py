@@ -2,7 +2,6 @@
 
 import signal
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -96,9 +95,8 @@ preset_option = partial(
 seed_option = click.option(
     "--seed", type=click.IntRange(min=0), metavar="N", help="Seed of all randomness."
 )
-workers_option = click.option(
-    "--workers", type=POSITIVE, default=1, metavar="N", help="Ray workers for each run."
-)
+workers_option = partial(click.option, "--workers", type=POSITIVE, metavar="N")
+out_option = partial(click.option, "--out", metavar="DIR", help="Folder for the results.")
 
 
 def _pooled(_: click.Context, __: click.Parameter, locations: tuple[str, ...]) -> Any:
@@ -114,23 +112,10 @@ init_option = click.option(
 )
 
 
-def run_options(
-    command: Callable[..., None], workers: Callable[..., Any] = workers_option
-) -> Callable[..., None]:
-    """The options that `adapt`, `train` and `tune` share."""
-    options = [
-        data_option("--source", required=True, help="Labelled training images. Repeatable."),
-        data_option("--target", help="Images to adapt to; labels are not read. Repeatable."),
-        data_option("--val", help="Images to score on. Repeatable."),
-        click.option("--out", metavar="DIR", required=True, help="Folder for the results."),
-        preset_option(),
-        click.option("--steps", type=POSITIVE, metavar="N", help="Length of the schedule."),
-        workers,
-        set_option,
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+source_option = data_option("--source", required=True, help="Labelled training images. Repeatable.")
+target_option = data_option("--target", help="Images to adapt to; labels are not read. Repeatable.")
+val_option = data_option("--val", help="Images to score on. Repeatable.")
+steps_option = click.option("--steps", type=POSITIVE, metavar="N", help="Length of the schedule.")
 
 
 def show_report(folder: str) -> None:

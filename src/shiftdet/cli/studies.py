@@ -35,7 +35,7 @@ data_root_option = click.option(
 @preset_option()
 @click.option("--steps", type=POSITIVE, metavar="N", help="Length of the schedule.")
 @click.option("--seeds", type=POSITIVE, metavar="N", help="Repeat each trial with N seeds.")
-@workers_option
+@workers_option(default=1, help="Ray workers for each run.")
 @set_option
 @click.option("--dry-run", is_flag=True, help="Estimate the runs, steps and hours.")
 def tune(**options: Any) -> None:
@@ -77,7 +77,7 @@ def tune(**options: Any) -> None:
 @click.option(
     "--seeds", type=POSITIVE, metavar="N", envvar="SHIFTDET_SEEDS", default=3, show_default=True
 )
-@workers_option
+@workers_option(default=1, help="Ray workers for each run.")
 @set_option
 @click.option("--hours", type=float, metavar="N", help="Stop in time, most informative runs first.")
 @click.option("--dry-run", is_flag=True, help="List the runs, their cost and the missing data.")

@@ -1,26 +1,24 @@
 """The command line of `demo`, `train` and `ui`."""
 
-from functools import partial
 from typing import Any
 
 import click
 
 import shiftdet
 from shiftdet.cli.options import (
-    POSITIVE,
     Command,
     init_option,
     labelled_option,
-    run_options,
+    out_option,
+    preset_option,
     seed_option,
+    set_option,
     show_report,
-)
-
-workers_option = click.option(
-    "--workers",
-    type=POSITIVE,
-    metavar="N",
-    help="Ray workers that divide the batch.  [default: one for each GPU that the batch can use]",
+    source_option,
+    steps_option,
+    target_option,
+    val_option,
+    workers_option,
 )
 
 
@@ -38,7 +36,16 @@ def demo(out: str) -> None:
 @click.option(
     "--model", metavar="NAME|FILE", help="A bundled model or a recipe file. Optional with --init."
 )
-@partial(run_options, workers=workers_option)
+@source_option
+@target_option
+@val_option
+@out_option(required=True)
+@preset_option()
+@steps_option
+@workers_option(
+    help="Ray workers that divide the batch.  [default: one for each GPU that the batch can use]"
+)
+@set_option
 @labelled_option
 @init_option
 @click.option("--cagrad/--no-cagrad", default=None, help="Resolve gradient conflicts with CAGrad.")

@@ -67,6 +67,11 @@ class Objects:
     crowd: np.ndarray  # bool [n]
     areas: np.ndarray  # float64 [n]
 
+    @classmethod
+    def of_boxes(cls, boxes: np.ndarray, labels: np.ndarray, crowd: np.ndarray) -> "Objects":
+        """Objects that fill their boxes."""
+        return cls(boxes, labels, crowd, box_areas(boxes).astype(np.float64))
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -78,6 +83,10 @@ class Objects:
 NO_OBJECTS = Objects(
     np.empty((0, 4), np.float32), np.empty(0, np.int64), np.empty(0, bool), np.empty(0, np.float64)
 )
+
+
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def fold(name: str) -> str:

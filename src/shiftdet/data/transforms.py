@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
+from shiftdet.data.dataset import box_areas
 from shiftdet.settings import require, require_fractions, require_positive
 
 MIN_VISIBLE = 0.5  # of an object that a crop cuts; less of it is an ignore region
@@ -83,7 +84,7 @@ class Sample:
     def cropped(self, left: int, top: int, right: int, bottom: int) -> "Sample":
         moved = self.boxes - np.array([left, top] * 2, np.float32)
         inside = moved.clip(0, np.array([right - left, bottom - top] * 2, np.float32))
-        visible = areas(inside) / areas(moved)
+        visible = box_areas(inside) / box_areas(moved)
         kept, ignored = visible > 0, self.ignored | (visible < MIN_VISIBLE)
         image = self.image[:, top:bottom, left:right]
         return Sample(image, inside[kept], self.labels[kept], ignored[kept])
@@ -102,7 +103,3 @@ def flip_boxes(boxes: np.ndarray, width: int) -> np.ndarray:
     mirrored = boxes.copy()
     mirrored[:, [0, 2]] = width - boxes[:, [2, 0]]
     return mirrored
-
-
-def areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])

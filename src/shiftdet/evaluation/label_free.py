@@ -94,5 +94,4 @@ def break_even(truths: Sequence[Objects], found: Sequence[Prediction], classes: 
 
 
 def _as_objects(found: Prediction) -> Objects:
-    areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1).astype(float)
-    return Objects(found.boxes, found.labels, np.zeros(len(areas), bool), areas)
+    return Objects.of_boxes(found.boxes, found.labels, np.zeros(len(found.labels), bool))

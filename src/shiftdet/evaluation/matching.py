@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shiftdet.data.dataset import ANY_CLASS, Objects
+from shiftdet.data.dataset import ANY_CLASS, Objects, box_areas
 from shiftdet.evaluation.predictions import Prediction
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -83,7 +83,7 @@ def match(truths: Sequence[Objects], predictions: Sequence[Prediction], classes:
         scores,
         labels,
         order,
-        *_match_coco(coco_pairs, groups, within_limit, _in_range(_area(boxes)), wanted, crowd),
+        *_match_coco(coco_pairs, groups, within_limit, _in_range(box_areas(boxes)), wanted, crowd),
         _match_voc(voc_pairs, len(scores), crowd),
         np.stack([np.bincount(true_labels[row], minlength=classes) for row in wanted]),
     )
@@ -183,12 +183,8 @@ def overlap(found: np.ndarray, true: np.ndarray, crowd: np.ndarray | bool) -> np
     """Row-wise IoU; against a crowd region, the share of the detection that lies inside it."""
     sides = np.minimum(found[:, 2:], true[:, 2:]) - np.maximum(found[:, :2], true[:, :2])
     shared = sides.clip(min=0).prod(axis=1)
-    whole = np.where(crowd, _area(found), _area(found) + _area(true) - shared)
+    whole = np.where(crowd, box_areas(found), box_areas(found) + box_areas(true) - shared)
     return np.divide(shared, whole, out=np.zeros_like(shared), where=shared > 0)
-
-
-def _area(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def _in_range(areas: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from shiftdet.evaluation.matching import match
 from shiftdet.evaluation.precision import by_class
 from shiftdet.evaluation.predictions import CONFIDENT, Prediction
 
+MOST_IMAGES = 100  # of a data set, to choose thresholds on
 GRID = np.arange(5, 96) / 100
 PLATEAU = 0.97  # of the best F1: thresholds that do this well are alike, and their mean is safest
 PRIOR_OBJECTS = 10  # a class's labels count as much as the label-free rule when it has this many

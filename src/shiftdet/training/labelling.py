@@ -1,15 +1,27 @@
-"""Labelling the target once, with the finished model that the term `labeller` names."""
+"""A model's labels of the target: a finished `labeller`'s, or the run's own `pseudo_labels`."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from shiftdet.adaptation.self_training.labeller import LabellerSettings
+from shiftdet.adaptation.self_training.pseudo_labels import PseudoLabelSettings
 from shiftdet.data.dataset import Dataset, Objects, fold
+from shiftdet.evaluation import thresholds
+from shiftdet.evaluation.predictions import Prediction
 from shiftdet.settings import require
+from shiftdet.training.predictor import Predictor
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.weights import load_predictor
 from shiftdet.training.workers import Workers
+
+# A round labels at most this fraction of the pixels that it trains on. That takes about a tenth of
+# its time, however large the target is.
+LABELLED_PIXELS = 0.3
 
 
 def target_to_train_on(
@@ -17,6 +29,9 @@ def target_to_train_on(
 ) -> Dataset:
     """The target without any labels of its own, and with the labeller's if the recipe has one."""
     target, settings = target.without_labels(), recipe.terms.get("labeller")
+    if "pseudo_labels" in recipe.terms:
+        require(not settings, "Use either the term 'labeller' or 'pseudo_labels', not both.")
+        return replace(target, classes=classes, labelled=True)  # with no objects until a round
     if not isinstance(settings, LabellerSettings):
         return target
     labeller = load_predictor(settings.model(), workers.device)
@@ -26,16 +41,53 @@ def target_to_train_on(
         f"The labeller {settings.weights} lacks the classes {', '.join(missing)}. "
         "Train it on the same source.",
     )
-    thresholds = np.array([settings.min_score or own for own in labeller.class_thresholds])
-    found = []
-    for image in labeller.predict(target, workers.shard(range(len(target)))):
-        sureness = image.scores / thresholds[image.labels]
-        kept = sureness >= settings.doubt
-        found.append((image.boxes[kept], image.labels[kept], sureness[kept] < 1))
-    found = workers.unshard(found)
-    boxes, labels, doubtful = map(np.concatenate, zip(*found, strict=True))
-    owners = np.arange(len(target)).repeat([len(part) for part, _, _ in found])
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1, dtype=np.float64)
-    labelled = target.with_objects(owners, Objects(boxes, labels, doubtful, areas))
-    labelled = replace(labelled, classes=labeller.classes, labelled=True, model_labelled=True)
-    return labelled.with_classes(classes)
+    least = np.array([settings.min_score or own for own in labeller.class_thresholds])
+    rows = range(len(target))
+    found = labeller.predict(target, workers.shard(rows))
+    kept = workers.unshard([image.above(settings.doubt * least) for image in found])
+    return with_labels(target, _labels(rows, kept, least), labeller.classes).with_classes(classes)
+
+
+def pseudo_labels(
+    settings: PseudoLabelSettings,
+    predictor: Predictor,
+    target: Dataset,
+    step: int,
+    workers: Workers,
+) -> dict[str, Tensor]:
+    """The labels of the round that begins with `step`. Of a large target, each round draws anew."""
+    recipe, target = predictor.recipe, target.without_labels()
+    size = np.median(target.sizes, axis=0).astype(int).tolist()
+    steps = recipe.total_steps * (1 - settings.start) / settings.rounds
+    images = recipe.micro_batches * (recipe.batch.images + recipe.batch.images_of("target"))
+    pixels = LABELLED_PIXELS * steps * images * recipe.input.training_pixels(*size)
+    count = math.ceil(pixels / math.prod(recipe.input.resized_shape(*size)))
+    rows = np.random.default_rng((recipe.seed, step)).permutation(len(target))[:count].tolist()
+    workers.agree_on_norms(predictor.detector)
+    found = workers.unshard(list(predictor.predict(target, workers.shard(rows))))
+    sample = found[: thresholds.MOST_IMAGES]
+    least = np.array(thresholds.without_labels(sample, len(predictor.classes)))
+    return _labels(rows, [image.above(settings.doubt * least) for image in found], least)
+
+
+def with_labels(target: Dataset, labels: Mapping[str, Tensor], classes: tuple[str, ...]) -> Dataset:
+    """The images that a model has labelled. Its doubtful detections are ignore regions."""
+    rows, owners, *objects = (
+        labels[key].cpu().numpy() for key in ("rows", "owners", "boxes", "labels", "doubtful")
+    )
+    part = replace(target, table=target.table.take(rows), classes=classes)
+    part = part.with_objects(owners, Objects.of_boxes(*objects))
+    return replace(part, labelled=True, model_labelled=True)
+
+
+def _labels(
+    rows: Sequence[int], found: Sequence[Prediction], least: np.ndarray
+) -> dict[str, Tensor]:
+    boxes, scores, labels = (
+        np.concatenate([getattr(image, key) for image in found])
+        for key in ("boxes", "scores", "labels")
+    )
+    owners = np.arange(len(found)).repeat([len(image.scores) for image in found])
+    columns = {"rows": rows, "owners": owners, "boxes": boxes, "labels": labels}
+    columns["doubtful"] = scores < least[labels]
+    return {name: torch.as_tensor(values) for name, values in columns.items()}

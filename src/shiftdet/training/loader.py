@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
+from shiftdet.adaptation.self_training.pseudo_labels import PseudoLabels, PseudoLabelSettings
 from shiftdet.data.batches import Batch, Sampler, note_thin_boxes, prefetch
 from shiftdet.data.crops import OVERVIEW_SIDE
 from shiftdet.data.dataset import Domains
 from shiftdet.settings import require
-from shiftdet.training.labelling import target_to_train_on
-from shiftdet.training.model import MicroBatch
+from shiftdet.training.labelling import pseudo_labels, target_to_train_on, with_labels
+from shiftdet.training.model import MicroBatch, Model
+from shiftdet.training.predictor import Predictor
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.workers import Workers
 
@@ -22,7 +25,7 @@ class Loader:
     """
 
     def __init__(self, recipe: Recipe, domains: Domains, workers: Workers) -> None:
-        self._recipe, self._workers = recipe, workers
+        self._recipe, self._workers, self._domains = recipe, workers, domains
         require(domains.target or not recipe.needs_target, f"{recipe.name} needs --target.")
         note_thin_boxes(domains.source, recipe.input)
         target = None
@@ -50,6 +53,28 @@ class Loader:
         if self._workers.device.type == "cpu" and self.fits_in_cache:
             return map(self._load, steps)
         return prefetch(self._load, steps, self._workers.loader_threads)
+
+    def steps_in_rounds(
+        self, steps: range, model: Model, predictor: Predictor
+    ) -> Iterator[list[MicroBatch]]:
+        """`steps`, with the target labelled anew where a round of `pseudo_labels` begins."""
+        settings, target = self._recipe.terms.get("pseudo_labels"), self._domains.target
+        if not isinstance(settings, PseudoLabelSettings):
+            yield from self.steps(steps)
+            return
+        term, begins = (
+            model.terms["pseudo_labels"],
+            settings.labelling_steps(model.recipe.total_steps),
+        )
+        assert isinstance(term, PseudoLabels) and target is not None
+        ends = sorted({steps.start, steps.stop, *(step for step in begins if step in steps)})
+        for first, last in pairwise(ends):
+            if first in begins:
+                term.labels = pseudo_labels(settings, predictor, target, first, self._workers)
+            if term.labels:
+                labelled = with_labels(target, term.labels, predictor.classes)
+                self._streams["target"] = replace(self._streams["target"], dataset=labelled)
+            yield from self.steps(range(first, last))
 
     def survey(self) -> list[list[Batch]]:
         """The run's first images of each domain, each once and without jitter, on the device."""

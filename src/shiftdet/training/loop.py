@@ -62,7 +62,8 @@ def fit(
     timer = checkpoints.CheckpointTimer(first, recipe.total_steps)
 
     last, ready = until or recipe.total_steps, time.perf_counter()
-    for number, batches in enumerate(loader.steps(range(first, last)), first):
+    loaded = loader.steps_in_rounds(range(first, last), step.model, predictor)
+    for number, batches in enumerate(loaded, first):
         waited, done = time.perf_counter() - ready, number + 1
         step.survey(number, loader.survey)
         logger.add(number, step(number, batches), waited)

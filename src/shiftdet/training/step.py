@@ -24,9 +24,9 @@ class Step:
     def __init__(self, model: Model, workers: Workers) -> None:
         place(model, workers.device)
         self.model, self.recipe, self.workers = model, model.recipe, workers
-        self.optimizer = create_optimizer(model, self.recipe.optimizer)
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.bf16 = uses_bf16(self.recipe.precision, workers.device)
+        self.optimizer = create_optimizer(model, self.recipe.optimizer, self.bf16)
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.compiled = Compiled(model, self.recipe.compiles_on(workers.device.type))
 
     def __call__(self, step: int, batches: Sequence[MicroBatch]) -> Metrics:
@@ -64,6 +64,7 @@ class Step:
         )
         for name, term in now.items():
             if name not in before and term.overrides("survey"):
+                self.workers.agree_on_norms(self.model.result)
                 with torch.no_grad(), self._autocast():
                     term.survey(self.model.result.eval(), *batches())
 

@@ -83,6 +83,13 @@ class Workers:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def agree_on_norms(self, model: torch.nn.Module) -> None:
+        """Give every worker the first one's batch norm statistics. Each has seen other images."""
+        for module in model.modules() if self.size > 1 else ():
+            if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                for statistic in module.buffers():
+                    dist.broadcast(statistic, src=0)
+
     def shard(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 

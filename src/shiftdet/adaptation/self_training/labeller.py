@@ -40,19 +40,18 @@ class LabellerSettings(TermSettings):
         return Path(self.weights)
 
     def build(self, detector: Detector) -> Term:
-        return ModelLabels(self)
+        return ModelLabels("labeller", self.weight)
 
 
 class ModelLabels(Term):
-    def __init__(self, settings: LabellerSettings) -> None:
+    """The detector's own losses, on the labels that a model gave the target."""
+
+    def __init__(self, prefix: str, weight: float) -> None:
         super().__init__()
-        self.settings = settings
+        self.prefix, self.weight = prefix, weight
 
     def forward(self, seen: Seen) -> Losses:
         detector, targets = seen.target.detector, seen.model_labels
         assert targets is not None, "The loader labels the target for this term."
         losses = detector.losses(detector.heads(seen.target.features, targets), targets)
-        weight = self.settings.weight
-        return Losses(
-            detection={f"labeller_{name}": weight * loss for name, loss in losses.items()}
-        )
+        return Losses({f"{self.prefix}_{name}": self.weight * v for name, v in losses.items()})

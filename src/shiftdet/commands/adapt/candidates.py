@@ -15,6 +15,9 @@ from shiftdet.training.recipe_files import init_settings, load_recipe, require_t
 
 # The source-only model, and then the adapting ones: the slowest first, so that it starts first.
 PLANNED = ("source_only_dense", "steered_dense")
+# What each of them goes on as, if it wins the trial. The label-free score cannot see what
+# self-training gains, so that is not put to a trial.
+SEQUELS = ("self_trained_dense", "steered_self_trained_dense")
 WITH_PRESET = ("source_only_strong", "steered_teacher_fcos", "teacher_fcos", "steered_fcos")
 PLANNED_BASE = "small"  # the preset that supplies what a plan leaves open
 LEAST_STEPS = 3  # one for each stage
@@ -67,20 +70,53 @@ class Request:
         """Each brings its terms and its gradient rule. All else is `fair`'s, so that a gain is
         adaptation's own. A term's settings go to the candidates that have the term."""
         bundled = (WITH_PRESET if self.preset else PLANNED)[1:]
-        of_terms = {key: value for key, value in merge({}, self.settings).items() if key in TERMS}
-        recipes = []
-        for model in dict.fromkeys([*self.further, *bundled]):
-            own = load_recipe(model, fair.preset, of_terms, shared=True)
-            if model in bundled:
-                own = replace(own, name=own.name.replace(own.detector.type, fair.detector.type))
-            recipes.append(_branch(fair, own, Stages.of(self)))
-        require_terms_used(of_terms, recipes)
-        names = [fair.name, *(recipe.name for recipe in recipes)]
+        models = dict.fromkeys([*self.further, *bundled])
+        recipes = [self._branch(fair, model, is_bundled=model in bundled) for model in models]
+        sequels = self.sequels(fair).values()
+        require_terms_used(self._of_terms, [*recipes, *sequels])
+        names = [recipe.name for recipe in (fair, *recipes, *sequels)]
         for name in names:
             require(names.count(name) == 1, f"Two candidates are named {name}. Rename or drop one.")
             is_plain = Path(name).name == name != ".."
             require(is_plain, f"The candidate's name {name!r} is no folder name.")
         return recipes
+
+    def sequels(self, fair: Recipe) -> dict[str, Recipe]:
+        """By the name of the candidate that each continues."""
+        if self.preset:
+            return {}
+        names = [fair.name, *(name.replace("dense", fair.detector.type) for name in PLANNED[1:])]
+        recipes = (self._branch(fair, model, is_bundled=True) for model in SEQUELS)
+        return dict(zip(names, recipes, strict=True))
+
+    @property
+    def _of_terms(self) -> dict[str, Any]:
+        return {key: value for key, value in merge({}, self.settings).items() if key in TERMS}
+
+    def _branch(self, fair: Recipe, model: str | Path, *, is_bundled: bool) -> Recipe:
+        own, stages = load_recipe(model, fair.preset, self._of_terms, shared=True), Stages.of(self)
+        require(
+            own.data in (DataSettings(), fair.data),
+            f"The candidate {own.name} has 'data' settings, and all candidates must learn the "
+            "same classes. Give those settings with --set instead.",
+        )
+        # So `train` with the candidate's recipe.yaml gives the same model from scratch.
+        burn_in, trial = (end / fair.total_steps for end in stages.ends(fair))
+        terms = {}
+        for name, term in own.terms.items():
+            require(
+                not isinstance(term, ExtendingSettings),
+                f"{own.name} cannot branch from the burn-in, "
+                f"because {name!r} changes the detector.",
+            )
+            start = burn_in  # a trial that ends before a term starts would not try it
+            if stages.finishes_fair:
+                start = max(term.start, burn_in)
+            elif name == "pseudo_labels" and is_bundled:
+                start = max(term.start, trial)
+            terms[name] = replace(term, start=start)
+        name = own.name.replace(own.detector.type, fair.detector.type) if is_bundled else own.name
+        return replace(fair, name=name, terms={**terms, **fair.terms}, cagrad=own.cagrad)
 
 
 @dataclass(frozen=True)
@@ -103,24 +139,3 @@ class Stages:
             math.ceil(round(recipe.total_steps * f, 6)) for f in (self.burn_in, self.trial)
         )
         return burn_in, max(trial, burn_in + 1)
-
-
-def _branch(fair: Recipe, own: Recipe, stages: Stages) -> Recipe:
-    require(
-        own.data in (DataSettings(), fair.data),
-        f"The candidate {own.name} has 'data' settings, and all candidates must learn the same "
-        "classes. Give those settings with --set instead.",
-    )
-    for name, term in own.terms.items():
-        require(
-            not isinstance(term, ExtendingSettings),
-            f"{own.name} cannot branch from the burn-in, because {name!r} changes the detector.",
-        )
-    # So `train` with the candidate's recipe.yaml gives the same model from scratch.
-    burn_in = stages.ends(fair)[0] / fair.total_steps
-    terms = {
-        name: replace(term, start=max(term.start, burn_in)) for name, term in own.terms.items()
-    }
-    if not stages.finishes_fair:  # a trial that ends before a term starts would not try it
-        terms = {name: replace(term, start=burn_in) for name, term in terms.items()}
-    return replace(fair, name=own.name, terms={**terms, **fair.terms}, cagrad=own.cagrad)

@@ -13,17 +13,14 @@ from shiftdet.commands.adapt import results
 from shiftdet.commands.adapt.candidates import Request, Stages
 from shiftdet.commands.adapt.model_selection import ModelSelection
 from shiftdet.commands.adapt.planner import Plan, Planner
-from shiftdet.data.batches import note_thin_boxes
 from shiftdet.data.domains import Locations, read_domains
 from shiftdet.experiments.launch import cluster
 from shiftdet.experiments.runs.folders import RESCORED, claim, require_free
 from shiftdet.experiments.runs.results import introduce
-from shiftdet.experiments.runs.run import Run, usable_workers
-from shiftdet.experiments.terminal import say
+from shiftdet.experiments.runs.run import Run, usable_workers, with_notes
 from shiftdet.experiments.tracking.tracker import MlflowLogger, tracking
 from shiftdet.paths import local_path
 from shiftdet.settings import flatten, merge, require
-from shiftdet.training.initial import describe_classes
 from shiftdet.training.model import fetch_pretrained
 from shiftdet.training.recipe import Recipe
 
@@ -64,8 +61,8 @@ def adapt(
     if stored and "planned" not in stored:
         preset = preset or stored.get("preset")  # version 0.1 took one by default
     named = {"steps": steps, "seed": seed, "init": init and str(init)}
-    changes = merge(settings or {}, {k: v for k, v in named.items() if v is not None})
-    request = _request(preset, merge({}, changes), candidates, minutes)
+    changes = merge(merge({}, settings or {}), {k: v for k, v in named.items() if v is not None})
+    request = _request(preset, changes, candidates, minutes)
     capacity, unplanned = cluster.capacity(wait=not dry_run), request.fair()
     request.candidates(unplanned)  # a mistake in them is named before the data is read
     domains = read_domains(source, target, val, unplanned.data, labelled=labelled)
@@ -79,33 +76,29 @@ def adapt(
             plan = Planner(request, domains, capacity, cards, started, connect).plan()
         if dry_run:
             return plan
-        notes = note_thin_boxes(domains.source, plan.recipe.input)
-        if plan.recipe.init:
-            notes += (describe_classes(plan.recipe.init, domains.source.classes),)
-        domains = replace(domains, notes=domains.notes + notes)
-        base = Run(replace(plan.recipe, name="adapt"), domains, folder)
+        base = Run(replace(plan.recipe, name="adapt"), with_notes(domains, plan.recipe), folder)
         fair = replace(base.recipe, name=plan.recipe.name)
         recipes, workers = request.candidates(fair), workers and usable_workers(base, workers)
         capacity.resources(workers or 1)
+        sequels, stages = request.sequels(fair), Stages.of(request)
         if not base.trained:
             fetch_pretrained(recipes)
         # A kill between the claim and the plan's file leaves nothing that a new plan could spoil.
         is_void = "planned" in stored and not (folder / PLAN).exists() and not base.trained
-        identity = base.identity | _asked(request, recipes, stored)
+        identity = base.identity | _asked(request, [*recipes, *sequels.values()], stored)
         with claim(folder, "adapt", identity, ("*",) if is_void else RESCORED):
             if "planned" in identity and not (folder / PLAN).exists():
                 plan.save(folder / PLAN)
-            introduce(base)
-            say(*plan.reasons)
+            introduce(base, plan.facts)
             with tracking(MlflowLogger(folder, workers or 1)) as tracker:
                 if not base.trained:
                     connect()
                     selection = ModelSelection(
-                        base, [fair, *recipes], Stages.of(request), workers, capacity, tracker
+                        base, [fair, *recipes], sequels, stages, workers, capacity, tracker
                     )
                     results.collect(folder, *selection.run())
                 if not base.finished:
-                    results.finish(base, plan.reasons)
+                    results.finish(base, plan.facts)
     return results.read_adaptation(folder)
 
 

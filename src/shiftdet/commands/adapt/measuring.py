@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shiftdet.data import transforms
-from shiftdet.data.dataset import Dataset, Domains, evenly_spaced
+from shiftdet.data.dataset import Dataset, Domains, box_areas, evenly_spaced
 from shiftdet.data.images import read_picture
 
 LOOKED_AT = 8  # target images, for their colour
@@ -34,7 +33,7 @@ def measure(domains: Domains) -> Measurements:
     source, objects = domains.source, domains.source.all_objects
     short_sides, labels = source.sizes.min(axis=1), objects.labels[~objects.crowd]
     short_side = float(np.median(short_sides))
-    pixels = np.sqrt(transforms.areas(objects.boxes))[~objects.crowd]
+    pixels = np.sqrt(box_areas(objects.boxes))[~objects.crowd]
     relative = pixels * short_side / short_sides[source.owners[~objects.crowd]]
     grow_with_image = _spread(relative, labels) + 1e-6 < 0.98 * _spread(pixels, labels)
     sides = relative if grow_with_image else pixels

@@ -24,10 +24,13 @@ from shiftdet.training.predictor import Predictor
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.weights import load_predictor
 
-WITH_ALL_LABELS = "with_all_labels"  # the folder of the last stage, if some were held out
+LAST_STAGE = "last_stage"  # its folder, if its recipe or its data is not the trial's
 FINALISTS = 2  # beside the fair source-only model, where the stages let several finish
 REACH = 3.0  # a candidate that is this far behind the leader after the trial stops there
+COLLAPSE = 5.0  # self-training that loses this much of the label-free score is thrown away
 LEAST_LABELLED, HELD_OUT_EVERY = 20, 4  # images, from which every fourth is held out of the trial
+
+Outcome = tuple[Choice, dict[str, Run]]  # with the last run of each candidate that went on
 
 
 class ModelSelection:
@@ -38,13 +41,14 @@ class ModelSelection:
         self,
         base: Run,
         recipes: list[Recipe],
+        sequels: Mapping[str, Recipe],
         stages: Stages,
         workers: int | None,
         capacity: cluster.Capacity,
         tracker: Tracker,
     ) -> None:
-        """The first of `recipes` is the fair source-only model."""
-        self.base, self.recipes, self.stages = base, recipes, stages
+        """The first of `recipes` is the fair source-only model. `sequels` continue them."""
+        self.base, self.recipes, self.sequels, self.stages = base, recipes, sequels, stages
         self.workers, self.capacity, self.tracker = workers, capacity, tracker
         self.fair = recipes[0].name
         self.trained_on, self.held_out = hold_out(base.domains.labelled)
@@ -71,25 +75,51 @@ class ModelSelection:
         self._train(sorted(trials.values(), key=lambda run: run.recipe.name == self.fair))
         entries = {name: self._tried(run) for name, run in trials.items()}
 
-        finals: dict[str, Run] = {}
-        is_decided = bool(self.held_out) or not self.stages.finishes_fair
-        while True:
-            choice = self._choose_midway(entries, midway)
-            names = [choice.chosen] if is_decided else _near_the_leader(entries, self.fair)
-            names = [*dict.fromkeys([*names, self.fair])] if self.stages.finishes_fair else names
-            say(f"Stage 3 of 3: {', '.join(names)}, to the end.")
-            finals |= {name: self._continued(trials[name]) for name in names}
-            self._train([finals[name] for name in names])
-            entries |= {name: self._finished(entries[name], finals[name]) for name in names}
-            if not is_decided or choice.chosen not in self.errors:  # or the next best goes on
-                break
-        if not is_decided:
-            scores = {n: e.score or 0 for n, e in entries.items() if e.status == "finished"}
-            choice = replace(choice, chosen=self._simplest(scores, MARGIN), basis="score")
+        finish = self._finish_several if self.stages.finishes_fair else self._finish_winner
+        choice, finals = finish(trials, entries)
         for name, trial in trials.items():
             self._logger(trial).status = MLFLOW_STATUS[entries[name].status]
-        chains = {name: [burn_in, trial, finals.get(name, trial)] for name, trial in trials.items()}
+        chains = {name: [burn_in, trial] for name, trial in trials.items()}
+        chains |= {run.recipe.name: [*chains[name], run] for name, run in finals.items()}
         return replace(choice, entries=tuple(entries.values())), chains
+
+    def _finish_winner(self, trials: dict[str, Run], entries: dict[str, Entry]) -> Outcome:
+        """As its sequel. If that fails, then as itself; and if that does, the next best goes on."""
+        while True:
+            choice = self._choose_midway(entries)
+            winner, sequel = choice.chosen, self.sequels.get(choice.chosen)
+            sequel = None if sequel and sequel.name in self.errors else sequel
+            final = self._continued(trials[winner], sequel)
+            self._train_to_the_end([final], entries)
+            name, before = final.recipe.name, entries[winner].midway or 0
+            if sequel and (after := entries[name].score) is not None and after < before - COLLAPSE:
+                error = Diverged(f"Its label-free score fell from {before:.1f} to {after:.1f}.")
+                self._ended(final, error)
+                entries[name] = replace(entries[name], status="failed", error=str(error))
+            if name not in self.errors:
+                return replace(choice, chosen=name, trial_winner=winner), {winner: final}
+
+    def _finish_several(self, trials: dict[str, Run], entries: dict[str, Entry]) -> Outcome:
+        """The source-only model and the near-best, unless held-out labels have decided."""
+        finals: dict[str, Run] = {}
+        while True:
+            choice = self._choose_midway(entries)
+            names = [choice.chosen] if self.held_out else _near_the_leader(entries, self.fair)
+            runs = {name: self._continued(trials[name]) for name in (*names, self.fair)}
+            self._train_to_the_end([*runs.values()], entries)
+            finals |= runs
+            if not self.held_out:
+                scores = {n: e.score or 0 for n, e in entries.items() if e.status == "finished"}
+                return replace(choice, chosen=self._simplest(scores, MARGIN), basis="score"), finals
+            if choice.chosen not in self.errors:
+                return choice, finals
+
+    def _train_to_the_end(self, runs: list[Run], entries: dict[str, Entry]) -> None:
+        say(f"Stage 3 of 3: {', '.join(run.recipe.name for run in runs)}, to the end.")
+        self._train(runs)
+        for run in runs:
+            name = run.recipe.name
+            entries[name] = self._finished(entries.get(name) or _new_entry(run), run)
 
     def _after(self, burn_in: Run) -> list[Recipe]:
         """One measurement for all: a model that made its own would pick the test that suits it."""
@@ -105,12 +135,13 @@ class ModelSelection:
             say(f"The model finds more in the target's images when they are resized {kind}.")
         return [replace(recipe, input=sizing, label_free=scoring) for recipe in self.recipes]
 
-    def _continued(self, trial: Run) -> Run:
-        if not self.held_out:
+    def _continued(self, trial: Run, sequel: Recipe | None = None) -> Run:
+        if not (self.held_out or sequel):
             return replace(trial, until=None)
-        start = checkpoints.newest_checkpoint(trial.folder)  # other data, so another folder
-        folder = self.base.folder / WITH_ALL_LABELS / trial.recipe.name
-        return Run(trial.recipe, self.base.domains, folder, start)
+        recipe, start = trial.recipe, checkpoints.newest_checkpoint(trial.folder)
+        if sequel:
+            recipe = replace(recipe, name=sequel.name, terms=sequel.terms)
+        return Run(recipe, self.base.domains, self.base.folder / LAST_STAGE / recipe.name, start)
 
     def _train(self, runs: list[Run]) -> None:
         for run in runs:
@@ -141,7 +172,7 @@ class ModelSelection:
             say(f"{run.folder.name}  label-free score {_scored_rows(run)[-1][SCORE]:.1f}")
 
     def _tried(self, trial: Run) -> Entry:
-        entry = Entry(name=trial.recipe.name, terms=tuple(trial.recipe.terms), status="stopped")
+        entry = _new_entry(trial)
         if error := self.errors.get(entry.name):
             return replace(entry, status="failed", error=str(error))
         row = _scored_rows(trial)[0]
@@ -158,9 +189,10 @@ class ModelSelection:
         row = selected(rows) if run.recipe.label_free.use == "select" else rows[-1]
         return replace(_with_row(entry, row), status="finished")
 
-    def _choose_midway(self, entries: Mapping[str, Entry], step: int) -> Choice:
+    def _choose_midway(self, entries: Mapping[str, Entry]) -> Choice:
         """Held-out labels overrule the label-free score, where their verdict is beyond noise."""
         scores = {name: e.midway or 0 for name, e in entries.items() if e.status != "failed"}
+        step = self.stages.ends(self.base.recipe)[1]
         choice = Choice(chosen=self._simplest(scores, MARGIN), basis="midway", midway_step=step)
         if not self.held_out:
             return choice
@@ -196,6 +228,10 @@ def _near_the_leader(entries: Mapping[str, Entry], fair: str) -> list[str]:
     scores = {name: entry.midway for name, entry in entries.items() if entry.midway is not None}
     near = [n for n in scores if n != fair and scores[n] >= max(scores.values()) - REACH]
     return sorted(near, key=lambda name: -scores[name])[:FINALISTS]
+
+
+def _new_entry(run: Run) -> Entry:
+    return Entry(name=run.recipe.name, terms=tuple(run.recipe.terms), status="stopped")
 
 
 def _with_row(entry: Entry, row: history.Row) -> Entry:

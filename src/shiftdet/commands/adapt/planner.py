@@ -5,17 +5,20 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
 from shiftdet.commands.adapt import rules
 from shiftdet.commands.adapt.candidates import Request, Stages
-from shiftdet.commands.adapt.measuring import measure
+from shiftdet.commands.adapt.measuring import Measurements, measure
 from shiftdet.commands.adapt.rules import TIERS, Decision, Tier
 from shiftdet.data.dataset import Domains
+from shiftdet.detectors.backbones.convolutional import ConvSettings
 from shiftdet.detectors.dense.detector import DenseSettings
 from shiftdet.experiments.launch import cluster, timing
+from shiftdet.experiments.runs.results import fact_lines
 from shiftdet.experiments.runs.run import Run
 from shiftdet.settings import flatten, require
 from shiftdet.training.model import fetch_pretrained
@@ -26,6 +29,7 @@ LEAST_STEPS = 300  # under which a detector has hardly begun to learn
 ENOUGH_STEPS = 2000  # that a larger tier must get, or the one below it does better
 SLACK = 0.05  # of the budget, because a few steps do not tell the speed exactly
 CLOSING_SECONDS = 15  # for the checkpoints, the report and MLflow
+LABELLING = 1.08  # the time of a self-training round, over that of its steps
 SCORING_TIME = 0.015  # of the budget, for each label-free score
 SCORED_IMAGES = (16, 128)  # the fewest and the most
 
@@ -34,6 +38,11 @@ SCORED_IMAGES = (16, 128)  # the fewest and the most
 class Plan:
     recipe: Recipe  # of the source-only model; the candidates add their terms to it
     reasons: tuple[str, ...]  # a line for each decision
+
+    @property
+    def facts(self) -> dict[str, str]:
+        lines = (line.partition(":") for line in self.reasons)
+        return {topic: text.strip() for topic, _, text in lines}
 
     def save(self, path: Path) -> None:
         """An ordinary recipe file, with the reasons as its comment."""
@@ -69,7 +78,10 @@ class Planner:
         self.request, self.domains, self.workers = request, domains, workers
         self.resources = capacity.resources(workers)
         self.started, self.connect = started, connect
-        self.data = measure(domains)
+
+    @cached_property
+    def data(self) -> Measurements:
+        return measure(self.domains)
 
     def plan(self) -> Plan:
         first = self._decide(TIERS[0])
@@ -103,17 +115,23 @@ class Planner:
             decisions = [resolution, *decisions]
         decisions.append(rules.plan_augmentation(self.data))
         settings = self._recipe(decisions).input
-        return [*decisions, rules.plan_batch(settings, self.domains, self.resources, self.workers)]
+        decisions.append(rules.plan_batch(settings, self.domains, self.resources, self.workers))
+        recipe = self._recipe(decisions)
+        detector = recipe.detector
+        if isinstance(detector, DenseSettings) and isinstance(detector.backbone, ConvSettings):
+            decisions.append(rules.plan_training(recipe, has_further=bool(request.further)))
+        return decisions
 
     def _recipe(self, decisions: list[Decision]) -> Recipe:
         return self.request.fair(rules.settings_of(decisions)).fitted_to(self.domains.source)
 
     def _plan(self, decisions: list[Decision]) -> Plan:
-        lines = [f"{d.topic + ':':<17}{d.choice}. {d.reason}" for d in decisions]
+        facts = {} if self.request.preset else {"Preset": "none, so the plan decides"}
+        facts |= {d.topic: f"{d.choice}. {d.reason}" for d in decisions}
         planned = flatten(rules.settings_of(decisions))
         if overruled := sorted(planned.keys() & flatten(self.request.settings)):
-            lines.append(f"{'Your settings:':<17}{', '.join(overruled)} win over the above.")
-        return Plan(self._recipe(decisions), tuple(lines))
+            facts["Your settings"] = f"{', '.join(overruled)} win over the above."
+        return Plan(self._recipe(decisions), tuple(fact_lines(facts)))
 
     def _pixels(self, recipe: Recipe) -> float:
         images = recipe.batch.images * recipe.micro_batches
@@ -125,9 +143,11 @@ class Planner:
         fetch_pretrained(candidates)
         self.connect()
         unscored = replace(self.domains, val=None)
-        runs = [Run(recipe, unscored, Path(os.devnull)) for recipe in candidates]
+        sequel = [*self.request.sequels(fair).values()][-1:]  # the slowest
+        runs = [Run(recipe, unscored, Path(os.devnull)) for recipe in (*candidates, *sequel)]
         found = timing.time_on_ray(runs, self.resources)
-        step, image = max(t.step for t in found), min(t.image for t in found) / self.workers
+        step = max(t.step for t in found[: len(candidates)])
+        image = min(t.image for t in found) / self.workers
         fewest, most = SCORED_IMAGES
         scored = min(max(int(SCORING_TIME * 60 * self.request.minutes / (3 * image)), fewest), most)
         stages = Stages.of(self.request)
@@ -141,7 +161,11 @@ class Planner:
             for length, count in zip(lengths, (1, len(candidates) + 1, finalists), strict=True)
         )
         fixed = CLOSING_SECONDS + images * image + 3 * max(t.warm_up for t in found)
-        return _Cost(step * work, fixed, scored)
+        more = 0.0  # for self-training
+        for recipe in sequel:
+            slower = max(LABELLING * found[-1].step - step, 0)
+            more = (1 - recipe.terms["pseudo_labels"].start) * slower / fair.micro_batches
+        return _Cost(step * work + more, fixed, scored)
 
     def _steps(self, cost: _Cost) -> int:
         assert self.request.minutes

@@ -1,12 +1,12 @@
 """Making `adapt`'s folder an ordinary run folder of the chosen model."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shiftdet.atomic import replacing, write_json
-from shiftdet.commands.adapt.model_selection import WITH_ALL_LABELS
+from shiftdet.commands.adapt.model_selection import LAST_STAGE
 from shiftdet.evaluation.metrics import Scores
 from shiftdet.experiments.runs.folders import FORMAT_VERSION, METRICS, read_json
 from shiftdet.experiments.runs.results import (
@@ -53,11 +53,11 @@ def collect(folder: Path, choice: Choice, chains: dict[str, list[Run]]) -> None:
             shutil.copyfileobj(original, copy)
 
 
-def finish(base: Run, plan: Sequence[str]) -> None:
+def finish(base: Run, plan: Mapping[str, str]) -> None:
     """Write the report, then metrics.json. The candidates' folders need not be there any more."""
     stored = _read(base.folder)
     choice, name = stored.choice, stored.choice.entries[0].name
-    stages = [base.folder / stage / name for stage in ("candidates", WITH_ALL_LABELS)]
+    stages = [base.folder / stage / name for stage in ("candidates", LAST_STAGE)]
     fair = replace(base, folder=stages[stages[1].exists()])
     if not (base.folder / SCORES_FILE).exists():  # --val has changed, so its old scores must go
         entries = tuple(replace(e, map50=None, midway_map50=None) for e in choice.entries)
@@ -67,7 +67,6 @@ def finish(base: Run, plan: Sequence[str]) -> None:
         stored = _Stored(choice, read_result(fair.folder).scores if fair.trained else None)
         write_json(base.folder / CHOICE, stored)
         rescore(base, "cpu")
-    chosen = replace(base, recipe=replace(base.recipe, name=choice.chosen))
     predictor, scores = weights.load_predictor(base.folder, "cpu"), read_result(base.folder).scores
     rows = history.read_history(base.folder)
     compared = [ComparedRun(choice.chosen, scores, rows, samples(base, predictor=predictor))]
@@ -82,7 +81,7 @@ def finish(base: Run, plan: Sequence[str]) -> None:
         runs=compared,
         notes=base.domains.notes,
         choice=choice,
-        facts=facts(chosen) | dict(line.split(": ", 1) for line in plan) | {"Model": choice.chosen},
+        facts={**facts(base), **plan, "Model": choice.chosen},
     )
     outcome = {"model": choice.chosen, "weights": predictor.origin, "winner": choice.chosen}
     content = scores_as_json(scores) | provenance(base) | outcome | {"choice": choice}

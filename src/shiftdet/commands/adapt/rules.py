@@ -10,6 +10,7 @@ from shiftdet.commands.adapt.measuring import Measurements
 from shiftdet.data.dataset import Domains
 from shiftdet.data.transforms import InputSettings
 from shiftdet.settings import merge
+from shiftdet.training.recipe import Recipe
 
 # Lengths are pixels after resizing, unless they say otherwise.
 LEAST_SMALL_SIDE, MOST_ENLARGEMENT = 8, 2.0  # smaller objects are enlarged, but no further
@@ -20,9 +21,10 @@ STRIDE_32_ABOVE = 200  # large objects over this outgrow what the third stage se
 VIT_ABOVE = 32  # DINOv2 did poorly on objects under this
 USUAL_LARGEST_CROP, TILE = 384, 1536
 CACHE_MEGABYTES = 1024
-CPU_PIXELS, MOST_CPU_PIXELS, GPU_PIXELS = 100_000, 800_000, 2_000_000  # in a step: a core, a card
+CPU_PIXELS, MOST_CPU_PIXELS, GPU_PIXELS = 150_000, 800_000, 2_000_000  # in a step: a core, a card
 LEAST_BATCH, MOST_BATCH = 4, 64
 INVERTED = 0.3
+MUON = {"name": "muon", "lr": 0.007, "backbone_lr_factor": 0.25, "weight_decay": 0.05}
 
 
 @dataclass(frozen=True)
@@ -146,16 +148,25 @@ def _network(data: Measurements, scale: float, tier: Tier, is_cropped: bool) -> 
         "detector.merged_stages": len(stages),
         "detector.levels": len(stages),
     }
-    if tier.resnet == 18:
-        settings["optimizer"] = {"lr": 0.003, "backbone_lr_factor": 0.12, "weight_decay": 0.05}
-    elif not is_vit:
-        settings["optimizer"] = {"lr": 0.002, "backbone_lr_factor": 0.08, "weight_decay": 0.05}
     choice = f"{backbone['name']}, with levels at strides {', '.join(map(str, stages.values()))}"
     reason = (
         "It is the largest network that has time to learn. The levels cover objects of "
         f"{small:.0f} to {large:.0f} pixels."
     )
     return Decision("Network", choice, reason, settings)
+
+
+def plan_training(recipe: Recipe, *, has_further: bool) -> Decision:
+    """For the dense detector on a convolutional backbone. `has_further` candidates of the user's
+    may pass the target through it, and would then spoil its norms' statistics."""
+    trains_norms = recipe.batch.images >= LEAST_BATCH and not has_further
+    settings: dict[str, Any] = {"optimizer": MUON}
+    if not recipe.init:  # which has decided it
+        settings["detector.backbone.train_norms"] = trains_norms
+    choice = "Muon" + (
+        ", and the batch norms learn too" if trains_norms and not recipe.init else ""
+    )
+    return Decision("Optimiser", choice, "In a short run it learns more than AdamW.", settings)
 
 
 def plan_augmentation(data: Measurements) -> Decision:

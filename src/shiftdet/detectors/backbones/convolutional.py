@@ -1,4 +1,4 @@
-"""A timm network, cut into stages at named layers, with its batch norms frozen."""
+"""A timm network, cut into stages at named layers."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -30,6 +30,8 @@ class ConvSettings(NetworkSettings, BackboneSettings):
     # The layers at which the stages end, shallow to deep.
     taps: tuple[str, ...] = ("features.15", "features.22", "features.29")
     frozen_through: str | None = "features.9"  # the last layer that is not trained
+    # Whether the batch norms after it learn too. That needs several images in a micro-batch.
+    train_norms: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,8 +41,12 @@ class ConvSettings(NetworkSettings, BackboneSettings):
         return ConvBackbone(create_network(self, pretrained=pretrained), self)
 
 
+RESNET_50 = ConvSettings(
+    name="resnet50.tv_in1k", taps=("layer2", "layer3", "layer4"), frozen_through="layer1"
+)
+
+
 class ConvBackbone(Backbone):
-    is_per_image = True
     mean: Tensor
     std: Tensor
 
@@ -57,7 +63,8 @@ class ConvBackbone(Backbone):
             last = _position(names, settings.frozen_through, settings.name)
             nn.ModuleList(modules[:last]).requires_grad_(False)
         stages = [nn.Sequential(*modules[a:b]) for a, b in pairwise([0, *ends])]
-        self.shapes = _freeze_and_measure(stages, settings.name)
+        self.shapes = _freeze_and_measure(stages, settings)
+        self.is_per_image = not settings.train_norms
         self.stages = nn.ModuleList(stages).train()
 
     def normalise(self, pixels: Tensor) -> Tensor:
@@ -81,17 +88,17 @@ def _hidden_layers(network: nn.Module) -> list[tuple[Tensor, Tensor]]:
 
 
 @torch.no_grad()
-def _freeze_and_measure(stages: list[nn.Sequential], name: str) -> list[MapShape]:
+def _freeze_and_measure(stages: list[nn.Sequential], settings: ConvSettings) -> list[MapShape]:
     probe = torch.linspace(-2, 2, 3 * PROBE_SIZE**2).view(1, 3, PROBE_SIZE, PROBE_SIZE)
     unsupported = (
-        f"The backbone {name} is not a plain series of convolutional stages. "
+        f"The backbone {settings.name} is not a plain series of convolutional stages. "
         "For a vision transformer, set 'detector.backbone.type' to vit."
     )
     shapes = []
     for stage in stages:
         try:
             expected = stage.eval()(probe)
-            freeze_norms(stage)
+            freeze_norms(stage, keep_trained=settings.train_norms)
             probe = stage(probe)
         except (RuntimeError, AssertionError, TypeError) as error:
             raise ShiftdetError(f"{unsupported} {error}") from error

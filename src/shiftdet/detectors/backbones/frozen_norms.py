@@ -6,9 +6,19 @@ from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
 
 
-def freeze_norms(module: nn.Module) -> None:
-    """In place."""
-    freeze_batch_norm_2d(_fold_norms(module))
+def freeze_norms(module: nn.Module, *, keep_trained: bool = False) -> None:
+    """In place. With `keep_trained`, a norm whose parameters get gradients stays as it is."""
+    children = list(module.named_children())
+    for (conv_name, conv), (name, child) in pairwise([("", nn.Identity()), *children]):
+        if not isinstance(child, nn.BatchNorm2d | nn.SyncBatchNorm):
+            freeze_norms(child, keep_trained=keep_trained)
+        elif keep_trained and any(p.requires_grad for p in child.parameters()):
+            continue
+        elif type(conv) is nn.Conv2d and conv.bias is None and type(child) is nn.BatchNorm2d:
+            setattr(module, conv_name, FoldedConv(conv, child))
+            setattr(module, name, nn.Identity())
+        else:
+            setattr(module, name, freeze_batch_norm_2d(child))
 
 
 class FoldedConv(nn.Module):
@@ -28,13 +38,3 @@ class FoldedConv(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         weight = self.conv.weight * self.scale.to(self.conv.weight.dtype)
         return self.conv._conv_forward(values, weight, self.shift)
-
-
-def _fold_norms(module: nn.Module) -> nn.Module:
-    for (conv_name, conv), (norm_name, norm) in pairwise(list(module.named_children())):
-        if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is nn.BatchNorm2d:
-            setattr(module, conv_name, FoldedConv(conv, norm))
-            setattr(module, norm_name, nn.Identity())
-    for child in module.children():
-        _fold_norms(child)
-    return module

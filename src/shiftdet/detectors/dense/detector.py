@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from shiftdet.data.batches import Targets
 from shiftdet.detectors.assignment import in_blocks
 from shiftdet.detectors.backbones.backbone import Backbone, BackboneSettings
-from shiftdet.detectors.backbones.convolutional import ConvSettings
+from shiftdet.detectors.backbones.convolutional import RESNET_50
 from shiftdet.detectors.dense.task_aligned import Assignment, assign, at, paired_ious
 from shiftdet.detectors.detector import CLASS_PRIOR, Detector, DetectorSettings, initialise
 from shiftdet.detectors.necks import Pyramid
@@ -32,9 +32,6 @@ from shiftdet.settings import require_positive
 BOX_WEIGHT = 2.0
 PRIOR_SIDE = 3.0  # strides: the box that a location predicts at the start
 CANDIDATES_PER_DETECTION = 6  # that go into NMS
-RESNET_50 = ConvSettings(
-    name="resnet50.tv_in1k", taps=("layer2", "layer3", "layer4"), frozen_through="layer1"
-)
 
 
 @dataclass(frozen=True, kw_only=True)

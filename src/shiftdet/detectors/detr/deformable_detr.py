@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torchvision.ops import MLP
 
 from shiftdet.detectors.backbones.backbone import Backbone, BackboneSettings
-from shiftdet.detectors.backbones.convolutional import ConvSettings
+from shiftdet.detectors.backbones.convolutional import RESNET_50
 from shiftdet.detectors.detector import CLASS_PRIOR, DetectorSettings, initialise
 from shiftdet.detectors.detr.set_prediction import DetrOutputs, SetPredictor
 from shiftdet.detectors.detr.transformer import Decoder, Encoder, TransformerSettings
@@ -21,9 +21,6 @@ from shiftdet.detectors.structures import (
 from shiftdet.settings import require, require_positive
 
 SIZE_PRIOR = -2.0  # the logit of a box's fraction of the image's side
-RESNET_50 = ConvSettings(
-    name="resnet50.tv_in1k", taps=("layer2", "layer3", "layer4"), frozen_through="layer1"
-)
 
 
 @dataclass(frozen=True, kw_only=True)

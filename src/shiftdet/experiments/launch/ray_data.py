@@ -70,6 +70,7 @@ def detect_on_workers(
             fn_constructor_args=(ray.put(portable), inputs.root, ray.put(names), resources),
             num_cpus=resources["CPU"],
             num_gpus=resources.get("GPU", 0),
+            max_restarts=0,  # Ray's own would repeat for ever a chunk that runs out of memory
         )
         try:
             for row in job.iter_rows():

@@ -1,7 +1,7 @@
 """Finishing a trained run: its report and its metrics.json."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -106,8 +106,12 @@ def data_as_json(run: Run) -> dict[str, Any]:
     }
 
 
-def introduce(run: Run) -> None:
-    say(*(f"{name + ':':<17}{value}" for name, value in facts(run).items()), *run.domains.notes)
+def introduce(run: Run, more_facts: Mapping[str, str] | None = None) -> None:
+    say(*fact_lines({**facts(run), **(more_facts or {})}), *run.domains.notes)
+
+
+def fact_lines(known: Mapping[str, str]) -> list[str]:
+    return [f"{name + ':':<17}{value}" for name, value in known.items()]
 
 
 def facts(run: Run) -> dict[str, str]:

@@ -101,11 +101,16 @@ def read_data(
             f"{recipe.name} {'adapts to' if recipe.adapts else 'is scored on'} a target domain. "
             "Name its images with --target."
         )
-    domains = read_domains(source, target, val, recipe.data, labelled=labelled)
+    domains = with_notes(read_domains(source, target, val, recipe.data, labelled=labelled), recipe)
+    if domains.target is not None and not recipe.needs_target:
+        unused = f"{recipe.name} learns from labelled images alone, so the target is not used."
+        return replace(domains, target=None, notes=(*domains.notes, unused))
+    return domains
+
+
+def with_notes(domains: Domains, recipe: Recipe) -> Domains:
+    """Add what the user should know about this recipe on this data."""
     notes = [*domains.notes, *note_thin_boxes(domains.source, recipe.input)]
     if recipe.init:
         notes.append(describe_classes(recipe.init, domains.source.classes))
-    if domains.target is not None and not recipe.needs_target:
-        notes.append(f"{recipe.name} learns from labelled images alone, so the target is not used.")
-        domains = replace(domains, target=None)
     return replace(domains, notes=tuple(notes))

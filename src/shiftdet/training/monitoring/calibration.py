@@ -8,14 +8,14 @@ from shiftdet.evaluation.predictions import Prediction
 from shiftdet.training.predictor import Predictor
 from shiftdet.training.workers import Workers
 
-MOST_IMAGES = 100  # of each data set
-
 
 def calibrated(predictor: Predictor, domains: Domains, workers: Workers) -> Predictor:
     """Every worker calls it. A run without a target takes the thresholds from its source."""
 
+    count = min(thresholds.MOST_IMAGES, predictor.recipe.label_free.images)
+
     def sample(dataset: Dataset) -> tuple[list[int], list[Prediction]]:
-        rows = evenly_spaced(len(dataset), min(MOST_IMAGES, predictor.recipe.label_free.images))
+        rows = evenly_spaced(len(dataset), count)
         return rows, workers.unshard(list(predictor.predict(dataset, workers.shard(rows))))
 
     predictor = replace(predictor, thresholds=())

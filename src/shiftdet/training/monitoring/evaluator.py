@@ -92,6 +92,7 @@ class Evaluator:
 
     def _predict(self) -> list[Prediction] | None:
         dataset, workers = self.domains.val, self.workers
+        workers.agree_on_norms(self.predictor.detector)
         if dataset is None or not dataset.labelled:
             return None
         mine = self.predictor.predict(dataset, workers.shard(range(len(dataset))))

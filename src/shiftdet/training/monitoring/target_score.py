@@ -45,7 +45,8 @@ def score_on_target(
         places, prefetch(pair, places, workers.loader_threads), strict=True
     ):
         if place < len(sources):
-            on_source.append((_objects(own), _detect(predictor, _restyled(own, other))))
+            truth = Objects.of_boxes(own.boxes, own.labels, own.ignored)
+            on_source.append((truth, _detect(predictor, _restyled(own, other))))
         if place < len(targets):
             on_target.append((_detect(predictor, other), _second(predictor, _restyled(other, own))))
     known, restyled = zip(*workers.unshard(on_source), strict=True)
@@ -73,11 +74,6 @@ def _restyled(sample: Sample, style: Sample) -> Sample:
     ours, theirs = (stack_images([each.image], pad_to=1) for each in (sample, style))
     pixels = match_colours(ours, theirs, RestyleSettings.cells)[0]
     return replace(sample, image=pixels[:, : sample.shape[0], : sample.shape[1]])
-
-
-def _objects(sample: Sample) -> Objects:
-    areas = transforms.areas(sample.boxes).astype(float)
-    return Objects(sample.boxes, sample.labels, sample.ignored, areas)
 
 
 def _tensors(found: Sequence[Prediction]) -> list[Detections]:

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from shiftdet.settings import require_fractions, require_positive
+from shiftdet.training.optimization.muon import Muon
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    name: Literal["sgd", "adamw"] = "sgd"  # the optimiser
+    name: Literal["sgd", "adamw", "muon"] = "sgd"  # the optimiser
     lr: float = 1e-3  # the highest learning rate
-    momentum: float = 0.9  # SGD's momentum, or AdamW's first beta
+    momentum: float = 0.9  # SGD's and Muon's momentum, or AdamW's first beta
     weight_decay: float = 5e-4  # on all parameters but the biases
     backbone_lr_factor: float = 1.0  # multiplies the learning rate of the pretrained backbone
     bias_lr_factor: float = 2.0  # multiplies the learning rate of the biases
@@ -37,7 +38,9 @@ class OptimizerSettings:
         return factor * (0.1 if step >= round(self.drop_at * total) else 1)
 
 
-def create_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+def create_optimizer(
+    model: nn.Module, settings: OptimizerSettings, bf16: bool = False
+) -> torch.optim.Optimizer:
     """Each group has an `lr_factor`, the product of those of the modules around its parameters."""
     factors: dict[nn.Parameter, float] = defaultdict(lambda: 1.0)
     for module in model.modules():
@@ -55,6 +58,8 @@ def create_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.opt
         {"params": parameters, "lr_factor": factor, "weight_decay": decay}
         for (factor, decay), parameters in members.items()
     ]
+    if settings.name == "muon":
+        return Muon(groups, settings.lr, settings.momentum, bf16)
     if settings.name == "adamw":
         return torch.optim.AdamW(groups, settings.lr, betas=(settings.momentum, 0.999), fused=True)
     sgd = torch.optim.SGD(groups, settings.lr, momentum=settings.momentum, fused=True)

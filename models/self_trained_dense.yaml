@@ -1,0 +1,6 @@
+# source_only_dense, which also learns from its own labels of the target.
+detector: {type: dense}
+terms: [strong, average, pseudo_labels]
+strong: {jitter: 0.2, greyscale: 0.1, blur: 0, erasing: 0}
+presets:
+  small: {steps: 1200}
