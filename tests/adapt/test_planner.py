@@ -26,7 +26,7 @@ from shiftdet.training.predictor import Predictor
 from shiftdet.training.recipe_files import load_recipe
 
 TINY = {"detector.backbone": {"name": "test_resnet", "pretrained": False}}
-TINY |= {"input.size": 64, "batch.images": 2, "label_free.images": 8}
+TINY |= {"input.size": 64, "batch.images": 4, "label_free.images": 8}
 FLIPLESS = {"input.flip": False}
 
 
@@ -136,7 +136,7 @@ def test_a_larger_budget_buys_detail_and_then_a_larger_network(domains_of, monke
     small, large = domains_of([(1000, 1000)], [25]), domains_of([(1000, 1000)], [250])
     short, long = (plan_on(monkeypatch, small, Nodes(2, 0), n, 2.5e6) for n in (5, 20))
     assert short.input.scale < long.input.scale and long.steps > 4 * short.steps
-    assert 0.8 * 1200 < 1.52 * long.steps * long.batch.images * 96**2 / 2.5e6 < 1200
+    assert 0.8 * 1200 < 1.46 * long.steps * long.batch.images * 96**2 / 2.5e6 < 1200
     on_cards = plan_on(monkeypatch, small, Nodes(32, 4), 20, 5e7)
     assert (on_cards.detector.backbone.name, on_cards.micro_batches) == ("resnet50.tv_in1k", 4)
     assert plan_on(monkeypatch, large, Nodes(32, 4), 20, 5e7).detector.backbone.type == "vit"
@@ -207,7 +207,7 @@ def test_a_planned_run_resumes_with_its_plan_and_learns_from_every_label(
     assert load_recipe(result.folder / "plan.yaml") == plan.recipe
     assert sorted(entry.status for entry in result.choice.entries) == ["finished", *["stopped"] * 2]
     assert "self_trained" in result.choice.chosen and result.baseline is None
-    assert ["loss/pseudo_class" in row for row in read_history(result.folder)].index(True) == 8
+    assert ["loss/pseudo_class" in row for row in read_history(result.folder)].index(True) == 10
     assert result.choice.held_out_images == 4 and "same 6 steps" in result.choice.at_equal_steps()
     assert [row["step"] for row in read_history(result.folder)] == list(range(1, 21))
     metrics = json.loads((result.folder / "metrics.json").read_text())

@@ -71,7 +71,7 @@ def test_the_first_round_begins_with_the_first_step_in_which_the_term_acts(start
 
 def test_self_training_resumes_inside_a_round_and_reads_no_target_label(tmp_path):
     terms = {"terms": ["average", "pseudo_labels"], "pseudo_labels": {"start": 0.7, "rounds": 2}}
-    fast = {"optimizer.name": "muon", "detector.backbone.train_norms": True}
+    fast = {"optimizer.name": "muon", "detector.backbone.train_norms": True, "batch.images": 4}
     recipe, domains = smoke("source_only_fcos", LEARNS_SQUARES | terms | fast), squares()
     workers, whole, resumed = Workers.current("cpu"), tmp_path / "whole", tmp_path / "resumed"
     fit(recipe, replace(domains, target=domains.val), whole, workers)
@@ -98,7 +98,9 @@ def test_a_round_labels_no_more_of_a_large_target_than_its_steps_pay_for():
         recipe=recipe, detector=None, classes=("a",), predict=lambda _, rows: [found] * len(rows)
     )
     first, second = (
-        labelling.pseudo_labels(PseudoLabelSettings(), predictor, target, n, Workers.current("cpu"))
+        labelling.pseudo_labels(
+            PseudoLabelSettings(start=0.4), predictor, target, n, Workers.current("cpu")
+        )
         for n in (40, 60)
     )
     # A round has 20 steps of 8 images.

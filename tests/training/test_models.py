@@ -126,3 +126,14 @@ def test_labelled_target_images_get_the_general_augmentations_and_the_detectors_
         found = model(batch.source, batch.target, 1.0, labelled).detection
     expected = View(model.detector, replace(labelled, pixels=~labelled.pixels)).losses()
     assert {name: found[f"labelled_{name}"] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("images", "term", "learns"),
+    [(4, "pseudo_labels", True), (2, "restyle", False), (4, "pixel", False)],
+)
+def test_norms_learn_only_from_enough_labelled_images(images, term, learns):
+    settings = {"detector.backbone.train_norms": True, "batch.images": images}
+    model = model_of("source_only_dense", settings | {"terms": ["average", term]}).train()
+    norms = [m for m in model.detector.modules() if isinstance(m, torch.nn.BatchNorm2d)]
+    assert {norm.training for norm in norms} == {learns}

@@ -17,7 +17,7 @@ from shiftdet.training.weights import load_predictor
 from shiftdet.training.workers import Workers
 
 FIVE_STEPS = {"steps": 5, "cagrad.enabled": True}
-LIVE_NORMS = {"detector.backbone.train_norms": True}
+LIVE_NORMS = {"detector.backbone.train_norms": True, "batch.images": 4}
 SELF_TRAINING = {"terms": ["average", "pseudo_labels"], "pseudo_labels.start": 0.9}
 RUNS = {
     "muon": ("source_only_fcos", {"steps": 5, "optimizer.name": "muon"} | LIVE_NORMS),

@@ -57,6 +57,10 @@ class SampleReader:
         corner = _draw_corner(extent, window, _draw_box(sample, rng), rng)
         return sample.cropped(*corner, *(corner + window))
 
+    def forget(self) -> None:
+        """Free the decoded images now. They are in a reference cycle."""
+        self._kept.cache_clear()
+
     def _read(self, index: int, shape: tuple[int, int]) -> Sample:
         image = transforms.resize(read_image(self.dataset.path(index), min(shape)), shape)
         found = self.dataset.objects(index)

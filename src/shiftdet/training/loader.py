@@ -7,7 +7,7 @@ from itertools import pairwise
 from shiftdet.adaptation.self_training.pseudo_labels import PseudoLabels, PseudoLabelSettings
 from shiftdet.data.batches import Batch, Sampler, note_thin_boxes, prefetch
 from shiftdet.data.crops import OVERVIEW_SIDE
-from shiftdet.data.dataset import Domains
+from shiftdet.data.dataset import Dataset, Domains
 from shiftdet.settings import require
 from shiftdet.training.labelling import pseudo_labels, target_to_train_on, with_labels
 from shiftdet.training.model import MicroBatch, Model
@@ -73,8 +73,14 @@ class Loader:
                 term.labels = pseudo_labels(settings, predictor, target, first, self._workers)
             if term.labels:
                 labelled = with_labels(target, term.labels, predictor.classes)
-                self._streams["target"] = replace(self._streams["target"], dataset=labelled)
+                self._relabel_target(labelled)
             yield from self.steps(range(first, last))
+
+    def _relabel_target(self, labelled: Dataset) -> None:
+        # Balancing and pasting favour the rarest class, whose labels are the most often wrong.
+        plain, old = replace(self._recipe.input, balance=0.0, paste=0), self._streams["target"]
+        old.reader.forget()
+        self._streams["target"] = replace(old, dataset=labelled, settings=plain)
 
     def survey(self) -> list[list[Batch]]:
         """The run's first images of each domain, each once and without jitter, on the device."""

@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Self
 
 import torch
 from torch import nn
 
 from shiftdet.adaptation.self_training.ema import Ema
-from shiftdet.adaptation.self_training.labeller import LabellerSettings
+from shiftdet.adaptation.self_training.labeller import LabellerSettings, ModelLabels
 from shiftdet.adaptation.term import ExtendingSettings, Losses, Seen, Term, View
 from shiftdet.data.batches import Batch, Targets
+from shiftdet.detectors.backbones.convolutional import LEAST_NORM_BATCH, ConvSettings
 from shiftdet.detectors.detector import Detector
 from shiftdet.settings import require
 from shiftdet.training.initial import load_initial
@@ -59,6 +61,18 @@ class Model(nn.Module):
                 f"The term {name!r} has a `forward` or a `survey`, and those take both domains. "
                 "Leave `reads_target` true in its settings.",
             )
+
+    def train(self, mode: bool = True) -> Self:
+        """Batch norms keep their statistics if a micro-batch is too small to give new ones, or
+        if a term shows the backbone target images that are unlike the labelled ones."""
+        super().train(mode)
+        backbone = self.recipe.detector.backbone
+        if isinstance(backbone, ConvSettings) and backbone.train_norms:
+            looks = (t for t in self._terms.values() if t.overrides("forward"))
+            is_alike = all(isinstance(term, ModelLabels) for term in looks)
+            is_live = is_alike and self.recipe.batch.images >= LEAST_NORM_BATCH
+            self.detector.backbone.train(mode and is_live)
+        return self
 
     @property
     def result(self) -> Detector:

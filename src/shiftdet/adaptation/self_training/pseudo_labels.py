@@ -23,7 +23,7 @@ class PseudoLabelSettings(TermSettings):
     aligns: ClassVar[bool] = False
     needs: ClassVar[tuple[str, ...]] = ("average",)
 
-    start: float = 0.4  # the fraction of the run after which the term acts
+    start: float = 0.5  # the fraction of the run after which the term acts
     rounds: int = 3  # how many times the target is labelled
     weight: float = 1.0  # of the detector's losses on those labels
     doubt: float = 0.5  # detections from this fraction of their threshold on are ignore regions

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from shiftdet.training.recipe_files import init_settings, load_recipe, require_t
 PLANNED = ("source_only_dense", "steered_dense")
 # What each of them goes on as, if it wins the trial. The label-free score cannot see what
 # self-training gains, so that is not put to a trial.
-SEQUELS = ("self_trained_dense", "steered_self_trained_dense")
+SEQUELS = {"source_only_dense": "self_trained_dense", "steered_dense": "steered_self_trained_dense"}
 WITH_PRESET = ("source_only_strong", "steered_teacher_fcos", "teacher_fcos", "steered_fcos")
 PLANNED_BASE = "small"  # the preset that supplies what a plan leaves open
 LEAST_STEPS = 3  # one for each stage
@@ -58,8 +59,11 @@ class Request:
             usual["detector.type"] = init_settings(changes["init"])["detector"]["type"]
         planned = merge(merge({}, usual), planned or {})
         if self.sets("detector.backbone.type", "detector.backbone.taps"):
-            for key in ("backbone", "merged_stages", "levels"):  # they belong to the planned one
-                planned.get("detector", {}).pop(key, None)
+            detector = planned.get("detector", {})
+            for key in ("merged_stages", "levels"):  # they belong to the planned backbone
+                detector.pop(key, None)
+            if detector.pop("backbone", {}).get("train_norms"):
+                detector["backbone"] = {"train_norms": True}
         model = stored or (WITH_PRESET if self.preset else PLANNED)[0]
         fair = load_recipe(model, self.preset or PLANNED_BASE, merge(planned, changes), shared=True)
         require(fair.total_steps >= LEAST_STEPS, f"`adapt` needs {LEAST_STEPS} steps or more.")
@@ -74,8 +78,10 @@ class Request:
         recipes = [self._branch(fair, model, is_bundled=model in bundled) for model in models]
         sequels = self.sequels(fair).values()
         require_terms_used(self._of_terms, [*recipes, *sequels])
-        names = [recipe.name for recipe in (fair, *recipes, *sequels)]
+        names = [recipe.name for recipe in (fair, *recipes)]
         for name in names:
+            is_new = all(name != sequel.name for sequel in sequels)
+            require(is_new, f"`adapt` already ends with {name}. Drop that candidate, or rename it.")
             require(names.count(name) == 1, f"Two candidates are named {name}. Rename or drop one.")
             is_plain = Path(name).name == name != ".."
             require(is_plain, f"The candidate's name {name!r} is no folder name.")
@@ -85,9 +91,11 @@ class Request:
         """By the name of the candidate that each continues."""
         if self.preset:
             return {}
-        names = [fair.name, *(name.replace("dense", fair.detector.type) for name in PLANNED[1:])]
-        recipes = (self._branch(fair, model, is_bundled=True) for model in SEQUELS)
-        return dict(zip(names, recipes, strict=True))
+        branch = partial(self._branch, fair, is_bundled=True)
+        return {
+            model if model == fair.name else branch(model).name: branch(sequel)
+            for model, sequel in SEQUELS.items()
+        }
 
     @property
     def _of_terms(self) -> dict[str, Any]:

@@ -78,7 +78,8 @@ class ModelSelection:
         finish = self._finish_several if self.stages.finishes_fair else self._finish_winner
         choice, finals = finish(trials, entries)
         for name, trial in trials.items():
-            self._logger(trial).status = MLFLOW_STATUS[entries[name].status]
+            status = "finished" if name == choice.trial_winner else entries[name].status
+            self._logger(trial).status = MLFLOW_STATUS[status]
         chains = {name: [burn_in, trial] for name, trial in trials.items()}
         chains |= {run.recipe.name: [*chains[name], run] for name, run in finals.items()}
         return replace(choice, entries=tuple(entries.values())), chains
@@ -95,6 +96,7 @@ class ModelSelection:
             if sequel and (after := entries[name].score) is not None and after < before - COLLAPSE:
                 error = Diverged(f"Its label-free score fell from {before:.1f} to {after:.1f}.")
                 self._ended(final, error)
+                self._logger(final).status = "FAILED"
                 entries[name] = replace(entries[name], status="failed", error=str(error))
             if name not in self.errors:
                 return replace(choice, chosen=name, trial_winner=winner), {winner: final}
@@ -136,7 +138,7 @@ class ModelSelection:
         return [replace(recipe, input=sizing, label_free=scoring) for recipe in self.recipes]
 
     def _continued(self, trial: Run, sequel: Recipe | None = None) -> Run:
-        if not (self.held_out or sequel):
+        if not (self.held_out or self.sequels):  # a sequel needs the trial's checkpoint to stay
             return replace(trial, until=None)
         recipe, start = trial.recipe, checkpoints.newest_checkpoint(trial.folder)
         if sequel:

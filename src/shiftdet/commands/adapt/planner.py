@@ -117,9 +117,11 @@ class Planner:
         settings = self._recipe(decisions).input
         decisions.append(rules.plan_batch(settings, self.domains, self.resources, self.workers))
         recipe = self._recipe(decisions)
-        detector = recipe.detector
+        detector, has_further = recipe.detector, bool(request.further)
         if isinstance(detector, DenseSettings) and isinstance(detector.backbone, ConvSettings):
-            decisions.append(rules.plan_training(recipe, has_further=bool(request.further)))
+            decisions.append(
+                rules.plan_training(recipe, detector.backbone, has_further=has_further)
+            )
         return decisions
 
     def _recipe(self, decisions: list[Decision]) -> Recipe:
@@ -143,8 +145,10 @@ class Planner:
         fetch_pretrained(candidates)
         self.connect()
         unscored = replace(self.domains, val=None)
-        sequel = [*self.request.sequels(fair).values()][-1:]  # the slowest
-        runs = [Run(recipe, unscored, Path(os.devnull)) for recipe in (*candidates, *sequel)]
+        sequel = self.request.sequels(fair).get(candidates[-1].name)
+        runs = [
+            Run(recipe, unscored, Path(os.devnull)) for recipe in (*candidates, sequel) if recipe
+        ]
         found = timing.time_on_ray(runs, self.resources)
         step = max(t.step for t in found[: len(candidates)])
         image = min(t.image for t in found) / self.workers
@@ -161,11 +165,11 @@ class Planner:
             for length, count in zip(lengths, (1, len(candidates) + 1, finalists), strict=True)
         )
         fixed = CLOSING_SECONDS + images * image + 3 * max(t.warm_up for t in found)
-        more = 0.0  # for self-training
-        for recipe in sequel:
-            slower = max(LABELLING * found[-1].step - step, 0)
-            more = (1 - recipe.terms["pseudo_labels"].start) * slower / fair.micro_batches
-        return _Cost(step * work + more, fixed, scored)
+        if sequel:
+            self_training = 1 - sequel.terms["pseudo_labels"].start
+            slower = max(LABELLING * found[-1].step / step - 1, 0)
+            work += self_training * slower / min(self.workers, fair.micro_batches)
+        return _Cost(step * work, fixed, scored)
 
     def _steps(self, cost: _Cost) -> int:
         assert self.request.minutes

@@ -9,6 +9,7 @@ import numpy as np
 from shiftdet.commands.adapt.measuring import Measurements
 from shiftdet.data.dataset import Domains
 from shiftdet.data.transforms import InputSettings
+from shiftdet.detectors.backbones.convolutional import LEAST_NORM_BATCH, ConvSettings
 from shiftdet.settings import merge
 from shiftdet.training.recipe import Recipe
 
@@ -24,6 +25,7 @@ CACHE_MEGABYTES = 1024
 CPU_PIXELS, MOST_CPU_PIXELS, GPU_PIXELS = 150_000, 800_000, 2_000_000  # in a step: a core, a card
 LEAST_BATCH, MOST_BATCH = 4, 64
 INVERTED = 0.3
+ADAMW = {"lr": 0.002, "backbone_lr_factor": 0.12, "weight_decay": 0.05}
 MUON = {"name": "muon", "lr": 0.007, "backbone_lr_factor": 0.25, "weight_decay": 0.05}
 
 
@@ -156,17 +158,15 @@ def _network(data: Measurements, scale: float, tier: Tier, is_cropped: bool) -> 
     return Decision("Network", choice, reason, settings)
 
 
-def plan_training(recipe: Recipe, *, has_further: bool) -> Decision:
-    """For the dense detector on a convolutional backbone. `has_further` candidates of the user's
-    may pass the target through it, and would then spoil its norms' statistics."""
-    trains_norms = recipe.batch.images >= LEAST_BATCH and not has_further
-    settings: dict[str, Any] = {"optimizer": MUON}
-    if not recipe.init:  # which has decided it
-        settings["detector.backbone.train_norms"] = trains_norms
-    choice = "Muon" + (
-        ", and the batch norms learn too" if trains_norms and not recipe.init else ""
-    )
-    return Decision("Optimiser", choice, "In a short run it learns more than AdamW.", settings)
+def plan_training(recipe: Recipe, backbone: ConvSettings, *, has_further: bool) -> Decision:
+    """A further candidate may have to freeze the norms, and all must be trained alike."""
+    can_learn = backbone.train_norms or not recipe.init
+    if can_learn and recipe.batch.images >= LEAST_NORM_BATCH and not has_further:
+        settings = {"optimizer": MUON, "detector.backbone.train_norms": True}
+        reason = "That learns the most in a minute."
+        return Decision("Optimiser", "Muon, and the batch norms learn too", reason, settings)
+    reason = "Muon needs batch norms that learn, which a small batch, --init or --candidate bars."
+    return Decision("Optimiser", "AdamW", reason, {"optimizer": ADAMW})
 
 
 def plan_augmentation(data: Measurements) -> Decision:

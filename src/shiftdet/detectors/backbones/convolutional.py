@@ -19,6 +19,7 @@ from shiftdet.errors import ShiftdetError
 from shiftdet.settings import require
 
 PROBE_SIZE = 64
+LEAST_NORM_BATCH = 4  # images in a micro-batch, from which a batch norm's statistics are steady
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +31,7 @@ class ConvSettings(NetworkSettings, BackboneSettings):
     # The layers at which the stages end, shallow to deep.
     taps: tuple[str, ...] = ("features.15", "features.22", "features.29")
     frozen_through: str | None = "features.9"  # the last layer that is not trained
-    # Whether the batch norms after it learn too. That needs several images in a micro-batch.
-    train_norms: bool = False
+    train_norms: bool = False  # whether the batch norms after that layer learn too
 
     def __post_init__(self) -> None:
         super().__post_init__()
