@@ -3,7 +3,7 @@
 python benchmarks/accuracy/few_labels.py SOURCE TARGET VAL OUT [--seeds 0 1 2] [--steps 400]
 
 TARGET's own labels stand in for the user's. Every model has `adapt`'s plan, and is trained in this
-process without the trial: those that adapt are `steered_self_trained_dense`.
+process without the trial: those that adapt are `steered_dense`.
 The same command resumes.
 """
 
@@ -39,7 +39,8 @@ def models(options: argparse.Namespace, seed: int) -> Iterator[tuple[str, Recipe
         plan = shiftdet.adapt(
             **data, steps=steps, seed=seed, init=init, settings=settings, dry_run=True
         )
-        return plan.recipe, Request().sequels(plan.recipe)["steered_dense"]
+        (steered,) = Request().candidates(plan.recipe)
+        return plan.recipe, Request().sequels(plan.recipe).get(steered.name, steered)
 
     def only(rows: np.ndarray) -> Dataset:
         return replace(truth, table=truth.table.take(rows))

@@ -123,7 +123,7 @@ def plan_on(monkeypatch, domains, nodes, minutes, pixels_a_second):
         recipe = runs[0].recipe
         pixels = recipe.batch.images * recipe.input.training_pixels(*domains.source.size(0))
         step = recipe.micro_batches * pixels / pixels_a_second
-        return [timing.Timing(step * slower, 0.01, 0) for slower in (1, 1.5)]  # 1.5: self-training
+        return [timing.Timing(step * slower, 0.01, 0) for slower in (1, 1.5)[: len(runs)]]
 
     monkeypatch.setattr(timing, "time_on_ray", time_on_ray)
     monkeypatch.setattr("shiftdet.commands.adapt.planner.fetch_pretrained", lambda recipes: None)
@@ -136,10 +136,19 @@ def test_a_larger_budget_buys_detail_and_then_a_larger_network(domains_of, monke
     small, large = domains_of([(1000, 1000)], [25]), domains_of([(1000, 1000)], [250])
     short, long = (plan_on(monkeypatch, small, Nodes(2, 0), n, 2.5e6) for n in (5, 20))
     assert short.input.scale < long.input.scale and long.steps > 4 * short.steps
-    assert 0.8 * 1200 < 1.46 * long.steps * long.batch.images * 96**2 / 2.5e6 < 1200
+    assert 0.8 * 1200 < 1.15 * long.steps * long.batch.images * 96**2 / 2.5e6 < 1200
     on_cards = plan_on(monkeypatch, small, Nodes(32, 4), 20, 5e7)
     assert (on_cards.detector.backbone.name, on_cards.micro_batches) == ("resnet50.tv_in1k", 4)
     assert plan_on(monkeypatch, large, Nodes(32, 4), 20, 5e7).detector.backbone.type == "vit"
+
+
+def test_self_training_is_for_whole_images_and_is_paid_for(domains_of, monkeypatch):
+    small, large = (domains_of([(1000, 1000)], [side]) for side in (25, 250))
+    assert not Request().sequels(planned(small)) and Request().sequels(planned(large))
+    recipe = plan_on(monkeypatch, large, Nodes(2, 0), 20, 2.5e6)
+    step = recipe.batch.images * recipe.input.size**2 / 2.5e6
+    # The trial adds 15%, and the last 30% of the steps take 1.5 times as long, and the labelling.
+    assert 0.9 * 1200 < (1.15 + 0.3 * (1.5 * 1.08 - 1)) * step * recipe.steps < 0.95 * 1200
 
 
 def test_a_useless_budget_is_refused_with_the_smallest_that_will_do(domains_of, monkeypatch):
@@ -207,7 +216,7 @@ def test_a_planned_run_resumes_with_its_plan_and_learns_from_every_label(
     assert load_recipe(result.folder / "plan.yaml") == plan.recipe
     assert sorted(entry.status for entry in result.choice.entries) == ["finished", *["stopped"] * 2]
     assert "self_trained" in result.choice.chosen and result.baseline is None
-    assert ["loss/pseudo_class" in row for row in read_history(result.folder)].index(True) == 10
+    assert ["loss/pseudo_class" in row for row in read_history(result.folder)].index(True) == 14
     assert result.choice.held_out_images == 4 and "same 6 steps" in result.choice.at_equal_steps()
     assert [row["step"] for row in read_history(result.folder)] == list(range(1, 21))
     metrics = json.loads((result.folder / "metrics.json").read_text())

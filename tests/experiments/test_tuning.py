@@ -34,7 +34,7 @@ def tune(tiny_scenes, tmp_path):
     return call
 
 
-@pytest.mark.parametrize(("workers", "seeds"), [(1, 2), (2, 1)])
+@pytest.mark.parametrize(("workers", "seeds"), [(1, 2), pytest.param(2, 1, marks=pytest.mark.slow)])
 def test_a_failed_trial_is_recorded_and_the_rest_go_on(
     shared_ray, tune, faulty_model, workers, seeds
 ):

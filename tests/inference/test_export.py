@@ -92,7 +92,7 @@ def test_the_file_names_its_classes_and_nothing_of_this_machine(plain):
     [
         pytest.param("source_only_fcos", {"detector.backbone.type": "vit"}, marks=pytest.mark.slow),
         ("idf", {}),
-        ("sfa", {}),
+        pytest.param("sfa", {}, marks=pytest.mark.slow),
     ],
 )
 def test_the_other_networks_export(name, settings, photo, tmp_path):

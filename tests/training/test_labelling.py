@@ -63,14 +63,13 @@ def test_a_missing_labeller_is_named_before_training(tmp_path):
 
 @pytest.mark.parametrize("start", [0, 0.07, 0.3, 1 / 3, 0.57, 0.999, 1])
 @pytest.mark.parametrize("total", [1, 3, 10, 100, 7001])
-def test_the_first_round_begins_with_the_first_step_in_which_the_term_acts(start, total):
+def test_the_target_is_labelled_before_the_first_step_in_which_the_term_acts(start, total):
     acting = [step for step in range(total) if step / total >= start]
-    begins = PseudoLabelSettings(start=start).labelling_steps(total)
-    assert begins[:1] == acting[:1] and len(begins) == min(len(acting), 3)
+    assert PseudoLabelSettings(start=start).first_step(total) == [*acting, total][0]
 
 
-def test_self_training_resumes_inside_a_round_and_reads_no_target_label(tmp_path):
-    terms = {"terms": ["average", "pseudo_labels"], "pseudo_labels": {"start": 0.7, "rounds": 2}}
+def test_self_training_resumes_with_its_labels_and_reads_no_target_label(tmp_path):
+    terms = {"terms": ["average", "pseudo_labels"]}
     fast = {"optimizer.name": "muon", "detector.backbone.train_norms": True, "batch.images": 4}
     recipe, domains = smoke("source_only_fcos", LEARNS_SQUARES | terms | fast), squares()
     workers, whole, resumed = Workers.current("cpu"), tmp_path / "whole", tmp_path / "resumed"
@@ -89,7 +88,7 @@ def test_self_training_resumes_inside_a_round_and_reads_no_target_label(tmp_path
     assert sorted(held["terms.pseudo_labels._extra_state"]["rows"].tolist()) == [0, 1, 2, 3]
 
 
-def test_a_round_labels_no_more_of_a_large_target_than_its_steps_pay_for():
+def test_no_more_of_a_large_target_is_labelled_than_the_steps_pay_for():
     target = squares().target
     target = replace(target, table=target.table.take(np.arange(10_000) % 4))
     recipe = smoke("source_only_fcos", {"steps": 100, "terms": ["average", "pseudo_labels"]})
@@ -97,11 +96,6 @@ def test_a_round_labels_no_more_of_a_large_target_than_its_steps_pay_for():
     predictor = SimpleNamespace(
         recipe=recipe, detector=None, classes=("a",), predict=lambda _, rows: [found] * len(rows)
     )
-    first, second = (
-        labelling.pseudo_labels(
-            PseudoLabelSettings(start=0.4), predictor, target, n, Workers.current("cpu")
-        )
-        for n in (40, 60)
-    )
-    # A round has 20 steps of 8 images.
-    assert len(first["rows"]) == 48 and not first["rows"].equal(second["rows"])
+    settings = PseudoLabelSettings(start=0.75)
+    labels = labelling.pseudo_labels(settings, predictor, target, Workers.current("cpu"))
+    assert len(labels["rows"]) == 0.3 * 25 * 8  # 25 steps of 8 images

@@ -19,8 +19,8 @@ from shiftdet.training.recipe import Recipe
 from shiftdet.training.weights import load_predictor
 from shiftdet.training.workers import Workers
 
-# A round labels at most this fraction of the pixels that it trains on. That takes about a tenth of
-# its time, however large the target is.
+# Self-training labels at most this fraction of the pixels that it trains on. That takes about a
+# tenth of its time, however large the target is.
 LABELLED_PIXELS = 0.3
 
 
@@ -31,7 +31,7 @@ def target_to_train_on(
     target, settings = target.without_labels(), recipe.terms.get("labeller")
     if "pseudo_labels" in recipe.terms:
         require(not settings, "Use either the term 'labeller' or 'pseudo_labels', not both.")
-        return replace(target, classes=classes, labelled=True)  # with no objects until a round
+        return replace(target, classes=classes, labelled=True)  # with no objects yet
     if not isinstance(settings, LabellerSettings):
         return target
     labeller = load_predictor(settings.model(), workers.device)
@@ -52,17 +52,16 @@ def pseudo_labels(
     settings: PseudoLabelSettings,
     predictor: Predictor,
     target: Dataset,
-    step: int,
     workers: Workers,
 ) -> dict[str, Tensor]:
-    """The labels of the round that begins with `step`. Of a large target, each round draws anew."""
+    """The model's labels of the target, or of a random part of a large one."""
     recipe, target = predictor.recipe, target.without_labels()
     size = np.median(target.sizes, axis=0).astype(int).tolist()
-    steps = recipe.total_steps * (1 - settings.start) / settings.rounds
+    steps = recipe.total_steps * (1 - settings.start)
     images = recipe.micro_batches * (recipe.batch.images + recipe.batch.images_of("target"))
     pixels = LABELLED_PIXELS * steps * images * recipe.input.training_pixels(*size)
     count = math.ceil(pixels / math.prod(recipe.input.resized_shape(*size)))
-    rows = np.random.default_rng((recipe.seed, step)).permutation(len(target))[:count].tolist()
+    rows = np.random.default_rng(recipe.seed).permutation(len(target))[:count].tolist()
     workers.agree_on_norms(predictor.detector)
     found = workers.unshard(list(predictor.predict(target, workers.shard(rows))))
     sample = found[: thresholds.MOST_IMAGES]

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 
 from shiftdet.adaptation.self_training.pseudo_labels import PseudoLabels, PseudoLabelSettings
 from shiftdet.data.batches import Batch, Sampler, note_thin_boxes, prefetch
 from shiftdet.data.crops import OVERVIEW_SIDE
-from shiftdet.data.dataset import Dataset, Domains
+from shiftdet.data.dataset import Domains
 from shiftdet.settings import require
 from shiftdet.training.labelling import pseudo_labels, target_to_train_on, with_labels
 from shiftdet.training.model import MicroBatch, Model
@@ -54,33 +53,27 @@ class Loader:
             return map(self._load, steps)
         return prefetch(self._load, steps, self._workers.loader_threads)
 
-    def steps_in_rounds(
+    def steps_with_pseudo_labels(
         self, steps: range, model: Model, predictor: Predictor
     ) -> Iterator[list[MicroBatch]]:
-        """`steps`, with the target labelled anew where a round of `pseudo_labels` begins."""
+        """`steps`. If the term `pseudo_labels` starts among them, the target is labelled then."""
         settings, target = self._recipe.terms.get("pseudo_labels"), self._domains.target
-        if not isinstance(settings, PseudoLabelSettings):
-            yield from self.steps(steps)
+        first = steps.stop
+        if isinstance(settings, PseudoLabelSettings):
+            first = min(max(settings.first_step(self._recipe.total_steps), steps.start), first)
+        yield from self.steps(range(steps.start, first))
+        if first == steps.stop:
             return
-        term, begins = (
-            model.terms["pseudo_labels"],
-            settings.labelling_steps(model.recipe.total_steps),
-        )
-        assert isinstance(term, PseudoLabels) and target is not None
-        ends = sorted({steps.start, steps.stop, *(step for step in begins if step in steps)})
-        for first, last in pairwise(ends):
-            if first in begins:
-                term.labels = pseudo_labels(settings, predictor, target, first, self._workers)
-            if term.labels:
-                labelled = with_labels(target, term.labels, predictor.classes)
-                self._relabel_target(labelled)
-            yield from self.steps(range(first, last))
-
-    def _relabel_target(self, labelled: Dataset) -> None:
+        term = model.terms["pseudo_labels"]
+        assert isinstance(term, PseudoLabels) and isinstance(settings, PseudoLabelSettings)
+        assert target is not None
+        term.labels = term.labels or pseudo_labels(settings, predictor, target, self._workers)
+        labelled = with_labels(target, term.labels, predictor.classes)
         # Balancing and pasting favour the rarest class, whose labels are the most often wrong.
         plain, old = replace(self._recipe.input, balance=0.0, paste=0), self._streams["target"]
         old.reader.forget()
         self._streams["target"] = replace(old, dataset=labelled, settings=plain)
+        yield from self.steps(range(first, steps.stop))
 
     def survey(self) -> list[list[Batch]]:
         """The run's first images of each domain, each once and without jitter, on the device."""

@@ -62,7 +62,7 @@ def fit(
     timer = checkpoints.CheckpointTimer(first, recipe.total_steps)
 
     last, ready = until or recipe.total_steps, time.perf_counter()
-    loaded = loader.steps_in_rounds(range(first, last), step.model, predictor)
+    loaded = loader.steps_with_pseudo_labels(range(first, last), step.model, predictor)
     for number, batches in enumerate(loaded, first):
         waited, done = time.perf_counter() - ready, number + 1
         step.survey(number, loader.survey)

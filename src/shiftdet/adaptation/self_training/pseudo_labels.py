@@ -1,6 +1,7 @@
-"""Self-training in rounds: the moving average labels the target, and the detector learns that.
+"""Self-training: the moving average labels the target once, and the detector learns from that.
 
-The labels are fixed for a round, so crops can lie around them and no teacher runs in a step.
+The labels are fixed, so crops can lie around them and no teacher runs in a step. They are not made
+again: a model that has learnt its own false detections finds ever more of them.
 `training/labelling.py` makes them.
 """
 
@@ -13,38 +14,33 @@ from torch import Tensor
 from shiftdet.adaptation.self_training.labeller import ModelLabels
 from shiftdet.adaptation.term import Term, TermSettings
 from shiftdet.detectors.detector import Detector
-from shiftdet.settings import require_fractions, require_positive
+from shiftdet.settings import require_fractions
 
 
 @dataclass(frozen=True, kw_only=True)
 class PseudoLabelSettings(TermSettings):
-    """The model labels the target itself, a few times in the run, and learns from those labels."""
+    """The model labels the target itself, late in the run, and learns from those labels."""
 
     aligns: ClassVar[bool] = False
     needs: ClassVar[tuple[str, ...]] = ("average",)
 
-    start: float = 0.5  # the fraction of the run after which the term acts
-    rounds: int = 3  # how many times the target is labelled
+    start: float = 0.7  # the fraction of the run after which the term acts
     weight: float = 1.0  # of the detector's losses on those labels
     doubt: float = 0.5  # detections from this fraction of their threshold on are ignore regions
 
     def __post_init__(self) -> None:
-        require_positive(self, "pseudo_labels", "rounds")
         require_fractions(self, "pseudo_labels", "doubt")
 
-    def labelling_steps(self, total: int) -> list[int]:
-        """The steps with which a round begins."""
-        first = math.floor(self.start * total)
-        first += first / total < self.start  # as `Model.acting_terms` compares them
-        steps = {first + (total - first) * number // self.rounds for number in range(self.rounds)}
-        return sorted(steps - {total})
+    def first_step(self, total: int) -> int:
+        step = math.floor(self.start * total)
+        return step + (step / total < self.start)  # as `Model.acting_terms` compares them
 
     def build(self, detector: Detector) -> Term:
         return PseudoLabels("pseudo", self.weight)
 
 
 class PseudoLabels(ModelLabels):
-    """It holds the round's labels, so that a checkpoint has them."""
+    """It holds the labels, so that a checkpoint has them."""
 
     labels: dict[str, Tensor] | None = None
 

@@ -89,7 +89,8 @@ class Request:
 
     def sequels(self, fair: Recipe) -> dict[str, Recipe]:
         """By the name of the candidate that each continues."""
-        if self.preset:
+        # Among small, sparse objects, so many labels are false that self-training gains nothing.
+        if self.preset or fair.input.crop:
             return {}
         branch = partial(self._branch, fair, is_bundled=True)
         return {

@@ -29,7 +29,7 @@ LEAST_STEPS = 300  # under which a detector has hardly begun to learn
 ENOUGH_STEPS = 2000  # that a larger tier must get, or the one below it does better
 SLACK = 0.05  # of the budget, because a few steps do not tell the speed exactly
 CLOSING_SECONDS = 15  # for the checkpoints, the report and MLflow
-LABELLING = 1.08  # the time of a self-training round, over that of its steps
+LABELLING = 1.08  # the time of self-training, over that of its steps
 SCORING_TIME = 0.015  # of the budget, for each label-free score
 SCORED_IMAGES = (16, 128)  # the fewest and the most
 
