@@ -7,6 +7,7 @@ one path on every machine, and no shared folder for the output.
 import copy
 import io
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -63,15 +64,17 @@ def detect_on_workers(
             [{"id": number} for number in range(len(chunks))], override_num_blocks=len(chunks)
         )
         job.context.enable_progress_bars = job.context.print_on_execution_start = False
-        job = job.map_batches(
-            _Worker,
-            batch_size=1,
-            compute=ray.data.ActorPoolStrategy(size=min(workers, len(chunks))),
-            fn_constructor_args=(ray.put(portable), inputs.root, ray.put(names), resources),
-            num_cpus=resources["CPU"],
-            num_gpus=resources.get("GPU", 0),
-            max_restarts=0,  # Ray's own would repeat for ever a chunk that runs out of memory
-        )
+        # Ray deprecates passing `max_restarts`, and has nothing in its place yet.
+        with warnings.catch_warnings(action="ignore"):
+            job = job.map_batches(
+                _Worker,
+                batch_size=1,
+                compute=ray.data.ActorPoolStrategy(size=min(workers, len(chunks))),
+                fn_constructor_args=(ray.put(portable), inputs.root, ray.put(names), resources),
+                num_cpus=resources["CPU"],
+                num_gpus=resources.get("GPU", 0),
+                max_restarts=0,  # Ray's own would repeat for ever a chunk that runs out of memory
+            )
         try:
             for row in job.iter_rows():
                 yield chunks[row["id"]], unpack(io.BytesIO(row["results"]))
