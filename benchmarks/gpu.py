@@ -129,7 +129,7 @@ def agreement(model: str) -> tuple[float, float]:
     """A bf16 step against the CPU's fp32: the loss's relative error and the gradients' cosine."""
     recipe, results = recipe_of(model, "smoke", {"optimizer.clip": 0}), []
     pair = harness.synthetic_pair(0, 2, (96, 128))
-    if "labeller" in recipe.terms:
+    if recipe.terms.keys() & {"labeller", "pseudo_labels"}:
         pair = replace(pair, target=replace(pair.target, targets=pair.source.targets))
 
     # Rounding reorders a fresh network's near-equal scores, so both sides get the same proposals.
