@@ -70,6 +70,6 @@ class Choice:
             return ""
         scores = ", ".join(f"{e.midway_map50:.1f} for {e.name}" for e in rivals)
         return (
-            f"After the same {self.midway_step:,} steps, AP50 on --val was {scores} and "
-            f"{fair.midway_map50:.1f} for source-only."
+            f"In the trial, after the same {self.midway_step:,} steps, AP50 on --val was {scores} "
+            f"and {fair.midway_map50:.1f} for source-only."
         )
