@@ -65,4 +65,6 @@ def _rank(rank, runs, domains, folder):
                 faults.enter_context(patch.object(gradients, "sum_over_workers", lambda g, *_: g))
                 faults.enter_context(patch.object(Step, "_update", update_with_the_sum))
             fit(recipe, domains, folder / "two" / name, workers)
+    for until in (recipes["scored"].total_steps - 2, None):
+        fit(recipes["scored"], domains, folder / "two" / "resumed", workers, until=until)
     dist.destroy_process_group()

@@ -142,13 +142,14 @@ def test_a_larger_budget_buys_detail_and_then_a_larger_network(domains_of, monke
     assert plan_on(monkeypatch, large, Nodes(32, 4), 20, 5e7).detector.backbone.type == "vit"
 
 
-def test_self_training_is_for_whole_images_and_is_paid_for(domains_of, monkeypatch):
-    small, large = (domains_of([(1000, 1000)], [side]) for side in (25, 250))
-    assert not Request().sequels(planned(small)) and Request().sequels(planned(large))
-    recipe = plan_on(monkeypatch, large, Nodes(2, 0), 20, 2.5e6)
+@pytest.mark.parametrize(("images", "labelling"), [(200, 200 * 3.25 * 0.01), (20_000, 72)])
+def test_self_training_is_paid_for(domains_of, monkeypatch, images, labelling):
+    recipe = plan_on(monkeypatch, domains_of([(1000, 1000)], [250], images), Nodes(2, 0), 20, 2.5e6)
     step = recipe.batch.images * recipe.input.size**2 / 2.5e6
-    # The trial adds 15%, and the last 30% of the steps take 1.5 times as long, and the labelling.
-    assert 0.9 * 1200 < (1.15 + 0.3 * (1.5 * 1.08 - 1)) * step * recipe.steps < 0.95 * 1200
+    # The trial adds 15%, and the last 30% of the steps take 1.5 times as long.
+    training = (1.15 + 0.3 * 0.5) * step * recipe.steps
+    closing, scoring = 15, 0.01 * 128 * 13
+    assert training + labelling + closing + scoring == pytest.approx(0.95 * 1200, abs=1)
 
 
 def test_a_useless_budget_is_refused_with_the_smallest_that_will_do(domains_of, monkeypatch):

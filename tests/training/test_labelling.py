@@ -12,7 +12,7 @@ from shiftdet.adaptation.term import View
 from shiftdet.data.domains import read_domains
 from shiftdet.errors import ShiftdetError
 from shiftdet.evaluation.predictions import Prediction
-from shiftdet.training import checkpoints, labelling
+from shiftdet.training import checkpoints, consensus, labelling
 from shiftdet.training.loop import fit
 from shiftdet.training.model import fetch_pretrained
 from shiftdet.training.monitoring.history import read_history
@@ -61,13 +61,6 @@ def test_a_missing_labeller_is_named_before_training(tmp_path):
         fetch_pretrained([smoke("dino_teacher", {"labeller.weights": str(tmp_path / "nowhere")})])
 
 
-@pytest.mark.parametrize("start", [0, 0.07, 0.3, 1 / 3, 0.57, 0.999, 1])
-@pytest.mark.parametrize("total", [1, 3, 10, 100, 7001])
-def test_the_target_is_labelled_before_the_first_step_in_which_the_term_acts(start, total):
-    acting = [step for step in range(total) if step / total >= start]
-    assert PseudoLabelSettings(start=start).first_step(total) == [*acting, total][0]
-
-
 def test_self_training_resumes_with_its_labels_and_reads_no_target_label(tmp_path):
     terms = {"terms": ["average", "pseudo_labels"]}
     fast = {"optimizer.name": "muon", "detector.backbone.train_norms": True, "batch.images": 4}
@@ -88,14 +81,25 @@ def test_self_training_resumes_with_its_labels_and_reads_no_target_label(tmp_pat
     assert sorted(held["terms.pseudo_labels._extra_state"]["rows"].tolist()) == [0, 1, 2, 3]
 
 
-def test_no_more_of_a_large_target_is_labelled_than_the_steps_pay_for():
+def labels_of(monkeypatch, target, scores, **settings):
+    recipe = smoke("source_only_fcos", {"steps": 100, "terms": ["average", "pseudo_labels"]})
+    count = len(scores)
+    found = Prediction(np.tile([0, 0, 9, 9.0], (count, 1)), np.array(scores), np.zeros(count, int))
+    monkeypatch.setattr(consensus, "predict", lambda _, __, rows: [found] * len(rows))
+    predictor = SimpleNamespace(recipe=recipe, detector=None, classes=("a",))
+    own = PseudoLabelSettings(**settings)
+    return labelling.pseudo_labels(own, predictor, target, Workers.current("cpu"))
+
+
+def test_no_more_of_a_large_target_is_labelled_than_the_steps_pay_for(monkeypatch):
     target = squares().target
     target = replace(target, table=target.table.take(np.arange(10_000) % 4))
-    recipe = smoke("source_only_fcos", {"steps": 100, "terms": ["average", "pseudo_labels"]})
-    found = Prediction(np.array([[0, 0, 9, 9.0]]), np.array([0.9]), np.array([0]))
-    predictor = SimpleNamespace(
-        recipe=recipe, detector=None, classes=("a",), predict=lambda _, rows: [found] * len(rows)
-    )
-    settings = PseudoLabelSettings(start=0.75)
-    labels = labelling.pseudo_labels(settings, predictor, target, Workers.current("cpu"))
-    assert len(labels["rows"]) == 0.3 * 25 * 8  # 25 steps of 8 images
+    labels = labels_of(monkeypatch, target, [0.9], start=0.75)
+    assert len(labels["rows"]) == 31  # half of 25 steps of 8 images, at 3.25 passes an image
+
+
+def test_only_a_models_surest_detections_become_its_own_labels(monkeypatch):
+    # The class's threshold is 0.6, so labels start at 0.75 and ignore regions at 0.375.
+    scores = [1, 1, 0.76, 0.74, 0.38, 0.37]
+    labels = labels_of(monkeypatch, squares().target, scores, strictness=1.25, doubt=0.5)
+    assert labels["doubtful"][labels["owners"] == 0].tolist() == [False] * 3 + [True] * 2

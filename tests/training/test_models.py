@@ -129,11 +129,18 @@ def test_labelled_target_images_get_the_general_augmentations_and_the_detectors_
 
 
 @pytest.mark.parametrize(
-    ("images", "term", "learns"),
-    [(4, "pseudo_labels", True), (2, "restyle", False), (4, "pixel", False)],
+    ("images", "term", "progress", "learns"),
+    [
+        (4, "restyle", 0.5, True),
+        (2, "restyle", 0.5, False),
+        (4, "pixel", 0.5, False),
+        (4, "pseudo_labels", 0.5, True),
+        (4, "pseudo_labels", 0.7, False),
+    ],
 )
-def test_norms_learn_only_from_enough_labelled_images(images, term, learns):
+def test_norms_learn_from_enough_images_until_they_see_the_target(images, term, progress, learns):
     settings = {"detector.backbone.train_norms": True, "batch.images": images}
-    model = model_of("source_only_dense", settings | {"terms": ["average", term]}).train()
+    model = model_of("source_only_dense", settings | {"terms": ["average", term]})
+    model.train_at(progress)
     norms = [m for m in model.detector.modules() if isinstance(m, torch.nn.BatchNorm2d)]
     assert {norm.training for norm in norms} == {learns}

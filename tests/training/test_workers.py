@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from builders import EVERY_TARGET_NODE, LEARNS_SQUARES, squares
+from commands import assert_same_weights
 from ranks import ON_TWO_ONLY, run_ranks
 
 from shiftdet.errors import ShiftdetError
@@ -71,6 +72,10 @@ def test_workers_that_divide_the_scoring_get_the_scores_of_one(folder):
     alone = score(domains.val, list(load_predictor(run, "cpu").predict(domains.val)))
     assert alone.map50 > 0
     assert json.loads((run / "scores.json").read_text())["map50"] == pytest.approx(alone.map50)
+
+
+def test_workers_freeze_the_same_norms_so_a_resume_changes_nothing(folder):
+    assert_same_weights(folder / "two" / "scored", folder / "two" / "resumed")
 
 
 def test_two_compiled_workers_end_where_one_plain_worker_does(folder):

@@ -9,9 +9,12 @@ from shiftdet.cli.options import (
     POSITIVE,
     Command,
     data_option,
+    out_option,
     preset_option,
     set_option,
     show_report,
+    steps_option,
+    target_option,
     workers_option,
 )
 
@@ -27,13 +30,13 @@ data_root_option = click.option(
 @click.argument("space")
 @click.option("--model", metavar="NAME|FILE", help="The model to tune.  [default: the space's]")
 @data_option("--source", help="Labelled training images. Repeatable.")
-@data_option("--target", help="Images to adapt to; labels are not read. Repeatable.")
+@target_option
 @data_option("--val", help="Images to rank the trials on. Repeatable.")
 @click.option("--scenario", metavar="NAME", help="A benchmark, in place of those three.")
 @data_root_option
-@click.option("--out", metavar="DIR", required=True, help="Folder for the results.")
+@out_option(required=True)
 @preset_option()
-@click.option("--steps", type=POSITIVE, metavar="N", help="Length of the schedule.")
+@steps_option
 @click.option("--seeds", type=POSITIVE, metavar="N", help="Repeat each trial with N seeds.")
 @workers_option(default=1, help="Ray workers for each run.")
 @set_option

@@ -162,6 +162,11 @@ class Dataset:
         """Every image's height and width, [images, 2]."""
         return np.stack([self.table["height"].to_numpy(), self.table["width"].to_numpy()], axis=1)
 
+    @property
+    def median_size(self) -> tuple[int, int]:
+        height, width = np.median(self.sizes, axis=0).astype(int).tolist()
+        return height, width
+
     @cached_property
     def digests(self) -> np.ndarray:
         """A 64-bit hash of each image file's bytes."""

@@ -14,14 +14,15 @@ from shiftdet.data.dataset import Dataset, Objects, fold
 from shiftdet.evaluation import thresholds
 from shiftdet.evaluation.predictions import Prediction
 from shiftdet.settings import require
+from shiftdet.training import consensus
 from shiftdet.training.predictor import Predictor
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.weights import load_predictor
 from shiftdet.training.workers import Workers
 
-# Self-training labels at most this fraction of the pixels that it trains on. That takes about a
-# tenth of its time, however large the target is.
-LABELLED_PIXELS = 0.3
+# Self-training looks at no more than this fraction of the pixels that it trains on. That takes
+# about a seventh of its time, however large the target is.
+LABELLED_PIXELS = 0.5
 
 
 def target_to_train_on(
@@ -55,17 +56,18 @@ def pseudo_labels(
     workers: Workers,
 ) -> dict[str, Tensor]:
     """The model's labels of the target, or of a random part of a large one."""
-    recipe, target = predictor.recipe, target.without_labels()
-    size = np.median(target.sizes, axis=0).astype(int).tolist()
+    recipe, size = predictor.recipe, target.median_size
     steps = recipe.total_steps * (1 - settings.start)
     images = recipe.micro_batches * (recipe.batch.images + recipe.batch.images_of("target"))
     pixels = LABELLED_PIXELS * steps * images * recipe.input.training_pixels(*size)
-    count = math.ceil(pixels / math.prod(recipe.input.resized_shape(*size)))
+    count = math.ceil(pixels / consensus.COST / math.prod(recipe.input.resized_shape(*size)))
     rows = np.random.default_rng(recipe.seed).permutation(len(target))[:count].tolist()
     workers.agree_on_norms(predictor.detector)
-    found = workers.unshard(list(predictor.predict(target, workers.shard(rows))))
+    found = workers.unshard(list(consensus.predict(predictor, target, workers.shard(rows))))
     sample = found[: thresholds.MOST_IMAGES]
-    least = np.array(thresholds.without_labels(sample, len(predictor.classes)))
+    least = settings.strictness * np.array(
+        thresholds.without_labels(sample, len(predictor.classes))
+    )
     return _labels(rows, [image.above(settings.doubt * least) for image in found], least)
 
 

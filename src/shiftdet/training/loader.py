@@ -1,5 +1,6 @@
 """Which images each worker gets in each step."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -57,14 +58,12 @@ class Loader:
         self, steps: range, model: Model, predictor: Predictor
     ) -> Iterator[list[MicroBatch]]:
         """`steps`. If the term `pseudo_labels` starts among them, the target is labelled then."""
-        settings, target = self._recipe.terms.get("pseudo_labels"), self._domains.target
-        first = steps.stop
-        if isinstance(settings, PseudoLabelSettings):
-            first = min(max(settings.first_step(self._recipe.total_steps), steps.start), first)
-        yield from self.steps(range(steps.start, first))
-        if first == steps.stop:
+        total, name = self._recipe.total_steps, "pseudo_labels"
+        before = bisect_left(steps, True, key=lambda n: name in model.acting_terms(n / total))
+        yield from self.steps(steps[:before])
+        if before == len(steps):
             return
-        term = model.terms["pseudo_labels"]
+        term, settings, target = model.terms[name], self._recipe.terms[name], self._domains.target
         assert isinstance(term, PseudoLabels) and isinstance(settings, PseudoLabelSettings)
         assert target is not None
         term.labels = term.labels or pseudo_labels(settings, predictor, target, self._workers)
@@ -73,7 +72,7 @@ class Loader:
         plain, old = replace(self._recipe.input, balance=0.0, paste=0), self._streams["target"]
         old.reader.forget()
         self._streams["target"] = replace(old, dataset=labelled, settings=plain)
-        yield from self.steps(range(first, steps.stop))
+        yield from self.steps(steps[before:])
 
     def survey(self) -> list[list[Batch]]:
         """The run's first images of each domain, each once and without jitter, on the device."""

@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Self
 
 import torch
 from torch import nn
 
 from shiftdet.adaptation.self_training.ema import Ema
-from shiftdet.adaptation.self_training.labeller import LabellerSettings, ModelLabels
+from shiftdet.adaptation.self_training.labeller import LabellerSettings
 from shiftdet.adaptation.term import ExtendingSettings, Losses, Seen, Term, View
 from shiftdet.data.batches import Batch, Targets
 from shiftdet.detectors.backbones.convolutional import LEAST_NORM_BATCH, ConvSettings
@@ -62,18 +61,6 @@ class Model(nn.Module):
                 "Leave `reads_target` true in its settings.",
             )
 
-    def train(self, mode: bool = True) -> Self:
-        """Batch norms keep their statistics if a micro-batch is too small to give new ones, or
-        if a term shows the backbone target images that are unlike the labelled ones."""
-        super().train(mode)
-        backbone = self.recipe.detector.backbone
-        if isinstance(backbone, ConvSettings) and backbone.train_norms:
-            looks = (t for t in self._terms.values() if t.overrides("forward"))
-            is_alike = all(isinstance(term, ModelLabels) for term in looks)
-            is_live = is_alike and self.recipe.batch.images >= LEAST_NORM_BATCH
-            self.detector.backbone.train(mode and is_live)
-        return self
-
     @property
     def result(self) -> Detector:
         """The detector to score and save: the moving average, if the recipe has one."""
@@ -87,6 +74,20 @@ class Model(nn.Module):
             if progress >= settings.start and acting.keys() >= set(settings.needs):
                 acting[name] = self._terms[name]
         return acting
+
+    def train_at(self, progress: float) -> dict[str, Term]:
+        """Get ready for a step, and return its `acting_terms`.
+
+        Batch norms keep their statistics if a micro-batch is too small to give new ones. So they
+        do once a term shows them the target: each domain would be normalised by its own statistics
+        in training, and by a blend of the two in prediction.
+        """
+        terms, backbone = self.train().acting_terms(progress), self.recipe.detector.backbone
+        sees_target = any(term.overrides("forward") for term in terms.values())
+        if isinstance(backbone, ConvSettings) and backbone.train_norms:
+            is_live = not sees_target and self.recipe.batch.images >= LEAST_NORM_BATCH
+            self.detector.backbone.train(is_live)
+        return terms
 
     def forward(
         self, source: Batch, target: Batch | None, progress: float, labelled: Batch | None = None

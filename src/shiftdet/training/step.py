@@ -35,7 +35,7 @@ class Step:
         Returns metrics that are still on the device. Summed over the workers, they are the step's.
         """
         progress, parameters = step / self.recipe.total_steps, list(self.parameters.values())
-        terms = self.model.train().acting_terms(progress).values()
+        terms = self.model.train_at(progress).values()
         with torch.no_grad():
             for term in terms:
                 term.before_step(self.model.detector, progress)
@@ -62,9 +62,10 @@ class Step:
         now, before = (
             self.model.acting_terms(n / self.recipe.total_steps) for n in (step, step - 1)
         )
+        if now.keys() != before.keys():  # a term may measure with the norms, or freeze them
+            self.workers.agree_on_norms(self.model)
         for name, term in now.items():
             if name not in before and term.overrides("survey"):
-                self.workers.agree_on_norms(self.model.result)
                 with torch.no_grad(), self._autocast():
                     term.survey(self.model.result.eval(), *batches())
 

@@ -5,7 +5,6 @@ again: a model that has learnt its own false detections finds ever more of them.
 `training/labelling.py` makes them.
 """
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from shiftdet.adaptation.self_training.labeller import ModelLabels
 from shiftdet.adaptation.term import Term, TermSettings
 from shiftdet.detectors.detector import Detector
-from shiftdet.settings import require_fractions
+from shiftdet.settings import require_fractions, require_positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,14 +25,12 @@ class PseudoLabelSettings(TermSettings):
 
     start: float = 0.7  # the fraction of the run after which the term acts
     weight: float = 1.0  # of the detector's losses on those labels
-    doubt: float = 0.5  # detections from this fraction of their threshold on are ignore regions
+    strictness: float = 1.15  # a label scores at least this many times its class's threshold
+    doubt: float = 0.7  # weaker ones are ignore regions, down to this fraction of that score
 
     def __post_init__(self) -> None:
         require_fractions(self, "pseudo_labels", "doubt")
-
-    def first_step(self, total: int) -> int:
-        step = math.floor(self.start * total)
-        return step + (step / total < self.start)  # as `Model.acting_terms` compares them
+        require_positive(self, "pseudo_labels", "strictness")
 
     def build(self, detector: Detector) -> Term:
         return PseudoLabels("pseudo", self.weight)

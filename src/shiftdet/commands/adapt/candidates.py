@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from shiftdet.adaptation.catalogue import TERMS
-from shiftdet.adaptation.term import ExtendingSettings
+from shiftdet.adaptation.term import ExtendingSettings, TermSettings
 from shiftdet.data.dataset import DataSettings
+from shiftdet.detectors.dense.detector import DenseSettings
 from shiftdet.settings import flatten, merge, require
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.recipe_files import init_settings, load_recipe, require_terms_used
@@ -62,13 +62,14 @@ class Request:
             detector = planned.get("detector", {})
             for key in ("merged_stages", "levels"):  # they belong to the planned backbone
                 detector.pop(key, None)
-            if detector.pop("backbone", {}).get("train_norms"):
-                detector["backbone"] = {"train_norms": True}
-        model = stored or (WITH_PRESET if self.preset else PLANNED)[0]
+            for key in ("type", "name", "taps", "strides"):
+                detector.get("backbone", {}).pop(key, None)
+        name = (WITH_PRESET if self.preset else PLANNED)[0]
+        model = stored or name
         fair = load_recipe(model, self.preset or PLANNED_BASE, merge(planned, changes), shared=True)
         require(fair.total_steps >= LEAST_STEPS, f"`adapt` needs {LEAST_STEPS} steps or more.")
         require(fair.label_free.use != "never", "`adapt` chooses by the label-free score.")
-        return replace(fair, name=(WITH_PRESET if self.preset else PLANNED)[0])
+        return replace(fair, name=name.replace(DenseSettings.type, fair.detector.type))
 
     def candidates(self, fair: Recipe) -> list[Recipe]:
         """Each brings its terms and its gradient rule. All else is `fair`'s, so that a gain is
@@ -89,14 +90,16 @@ class Request:
 
     def sequels(self, fair: Recipe) -> dict[str, Recipe]:
         """By the name of the candidate that each continues."""
-        # Among small, sparse objects, so many labels are false that self-training gains nothing.
-        if self.preset or fair.input.crop:
+        if self.preset:
             return {}
-        branch = partial(self._branch, fair, is_bundled=True)
-        return {
-            model if model == fair.name else branch(model).name: branch(sequel)
-            for model, sequel in SEQUELS.items()
-        }
+        trial, sequels = Stages.of(self).ends(fair)[1] / fair.total_steps, {}
+        for model, sequel in SEQUELS.items():
+            tried = fair if model == PLANNED[0] else self._branch(fair, model, is_bundled=True)
+            own = load_recipe(sequel, fair.preset, self._of_terms, shared=True)
+            terms = {name: _not_before(trial, term) for name, term in own.terms.items()}
+            name = _named_for(fair, own)
+            sequels[tried.name] = replace(tried, name=name, terms={**terms, **tried.terms})
+        return sequels
 
     @property
     def _of_terms(self) -> dict[str, Any]:
@@ -110,22 +113,27 @@ class Request:
             "same classes. Give those settings with --set instead.",
         )
         # So `train` with the candidate's recipe.yaml gives the same model from scratch.
-        burn_in, trial = (end / fair.total_steps for end in stages.ends(fair))
-        terms = {}
+        burn_in, terms = stages.ends(fair)[0] / fair.total_steps, {}
         for name, term in own.terms.items():
             require(
                 not isinstance(term, ExtendingSettings),
                 f"{own.name} cannot branch from the burn-in, "
                 f"because {name!r} changes the detector.",
             )
-            start = burn_in  # a trial that ends before a term starts would not try it
-            if stages.finishes_fair:
-                start = max(term.start, burn_in)
-            elif name == "pseudo_labels" and is_bundled:
-                start = max(term.start, trial)
-            terms[name] = replace(term, start=start)
-        name = own.name.replace(own.detector.type, fair.detector.type) if is_bundled else own.name
+            # Where only the winner goes on, a term that started after the trial would not be tried.
+            terms[name] = _not_before(
+                burn_in, term if stages.finishes_fair else replace(term, start=0)
+            )
+        name = _named_for(fair, own) if is_bundled else own.name
         return replace(fair, name=name, terms={**terms, **fair.terms}, cagrad=own.cagrad)
+
+
+def _not_before(progress: float, term: TermSettings) -> TermSettings:
+    return replace(term, start=max(term.start, progress))
+
+
+def _named_for(fair: Recipe, bundled: Recipe) -> str:
+    return bundled.name.replace(bundled.detector.type, fair.detector.type)
 
 
 @dataclass(frozen=True)

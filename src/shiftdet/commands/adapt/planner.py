@@ -21,6 +21,7 @@ from shiftdet.experiments.launch import cluster, timing
 from shiftdet.experiments.runs.results import fact_lines
 from shiftdet.experiments.runs.run import Run
 from shiftdet.settings import flatten, require
+from shiftdet.training import consensus
 from shiftdet.training.model import fetch_pretrained
 from shiftdet.training.recipe import Recipe
 from shiftdet.training.recipe_files import save_recipe
@@ -29,7 +30,7 @@ LEAST_STEPS = 300  # under which a detector has hardly begun to learn
 ENOUGH_STEPS = 2000  # that a larger tier must get, or the one below it does better
 SLACK = 0.05  # of the budget, because a few steps do not tell the speed exactly
 CLOSING_SECONDS = 15  # for the checkpoints, the report and MLflow
-LABELLING = 1.08  # the time of self-training, over that of its steps
+LABELLING_TIME = 0.06  # of the budget: the most that labelling the target takes
 SCORING_TIME = 0.015  # of the budget, for each label-free score
 SCORED_IMAGES = (16, 128)  # the fewest and the most
 
@@ -37,12 +38,11 @@ SCORED_IMAGES = (16, 128)  # the fewest and the most
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe  # of the source-only model; the candidates add their terms to it
-    reasons: tuple[str, ...]  # a line for each decision
+    facts: dict[str, str]  # each decision and its reason, by topic
 
     @property
-    def facts(self) -> dict[str, str]:
-        lines = (line.partition(":") for line in self.reasons)
-        return {topic: text.strip() for topic, _, text in lines}
+    def reasons(self) -> list[str]:
+        return fact_lines(self.facts)
 
     def save(self, path: Path) -> None:
         """An ordinary recipe file, with the reasons as its comment."""
@@ -52,7 +52,8 @@ class Plan:
     def read(cls, path: Path, request: Request) -> Self:
         lines = path.read_text(encoding="utf-8").splitlines()
         comments = takewhile(lambda line: line.startswith("# "), lines)
-        return cls(request.fair(stored=path), tuple(line[2:] for line in comments))
+        parts = (line[2:].partition(":") for line in comments)
+        return cls(request.fair(stored=path), {topic: text.strip() for topic, _, text in parts})
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ class Planner:
         planned = flatten(rules.settings_of(decisions))
         if overruled := sorted(planned.keys() & flatten(self.request.settings)):
             facts["Your settings"] = f"{', '.join(overruled)} win over the above."
-        return Plan(self._recipe(decisions), tuple(fact_lines(facts)))
+        return Plan(self._recipe(decisions), facts)
 
     def _pixels(self, recipe: Recipe) -> float:
         images = recipe.batch.images * recipe.micro_batches
@@ -166,9 +167,11 @@ class Planner:
         )
         fixed = CLOSING_SECONDS + images * image + 3 * max(t.warm_up for t in found)
         if sequel:
-            self_training = 1 - sequel.terms["pseudo_labels"].start
-            slower = max(LABELLING * found[-1].step / step - 1, 0)
+            self_training = 1 - max(term.start for term in sequel.terms.values())
+            slower = max(found[-1].step / step - 1, 0)
             work += self_training * slower / min(self.workers, fair.micro_batches)
+            labelling = len(self.domains.target or ()) * consensus.COST * image
+            fixed += min(labelling, LABELLING_TIME * 60 * self.request.minutes)
         return _Cost(step * work, fixed, scored)
 
     def _steps(self, cost: _Cost) -> int:

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from shiftdet.commands.adapt.measuring import Measurements
 from shiftdet.data.dataset import Domains
 from shiftdet.data.transforms import InputSettings
@@ -165,7 +163,10 @@ def plan_training(recipe: Recipe, backbone: ConvSettings, *, has_further: bool) 
         settings = {"optimizer": MUON, "detector.backbone.train_norms": True}
         reason = "That learns the most in a minute."
         return Decision("Optimiser", "Muon, and the batch norms learn too", reason, settings)
-    reason = "Muon needs batch norms that learn, which a small batch, --init or --candidate bars."
+    reason = (
+        "Muon gains only if the batch norms learn too. "
+        "A small batch, --init or --candidate keeps them frozen."
+    )
     return Decision("Optimiser", "AdamW", reason, {"optimizer": ADAMW})
 
 
@@ -185,7 +186,7 @@ def plan_batch(
     """`resources` are those of one of the `workers`."""
     on_gpu = "GPU" in resources
     pixels = GPU_PIXELS if on_gpu else min(CPU_PIXELS * resources["CPU"], MOST_CPU_PIXELS)
-    size = np.median(domains.source.sizes, axis=0).astype(int).tolist()
+    size = domains.source.median_size
     least = math.ceil(LEAST_BATCH / workers)
     images = min(max(round(pixels / settings.training_pixels(*size)), least), MOST_BATCH)
     chosen: dict[str, Any] = {
