@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torchvision.transforms import v2
 
 from shiftdet.adaptation.augmentation.rescale import RescaleSettings, cropped, resized
-from shiftdet.adaptation.augmentation.restyle import match_colours
+from shiftdet.adaptation.augmentation.restyle import RestyleSettings, match_colours
 from shiftdet.adaptation.self_training.ema import EmaSettings
 from shiftdet.adaptation.self_training.teacher import mask_blocks
 from shiftdet.data.batches import PADDING_GREY, Batch, stack_images
@@ -157,6 +157,31 @@ def test_a_monochrome_target_takes_the_colour_out():
 def test_restyling_reaches_the_last_column_of_a_zoomed_image():
     batch = stack_images([noise([200] * 3, 5, (40, 40), 0)], 8)
     assert match_colours(replace(batch, sizes=batch.sizes - 0.9), batch, cells=4).min() > 150
+
+
+@pytest.mark.parametrize(
+    ("colours", "contrast", "shift"),
+    [
+        ([[90] * 3, [110] * 3], 20, 1),  # the source's own look
+        ([[95] * 3, [105] * 3], 20, 1),  # a part of it
+        ([[130] * 3, [150] * 3], 20, ((40**2 + 10**2 + 4) / (10**2 + 4)) ** 0.5),
+        ([[90] * 3, [110] * 3], 10, None),
+        ([[83, 90, 97], [103, 110, 117]], 20, None),  # a tint that is small beside the brightness
+    ],
+)
+def test_only_a_target_with_another_look_is_imitated(colours, contrast, shift):
+    def batches(means, deviation):
+        board = deviation * (torch.arange(64) % 2 * 2 - 1).expand(3, 60, 64)
+        return [stack_images([(torch.tensor(m).view(3, 1, 1) + board).byte()], 32) for m in means]
+
+    source, target = batches([[90] * 3, [110] * 3], 20), batches(colours, contrast)
+    term, restored = (RestyleSettings(share=1, least_shift=1.5).build(None) for _ in range(2))
+    with torch.autocast("cpu", torch.bfloat16):
+        term.survey(None, source, target)
+    restored.load_state_dict(term.state_dict())
+    assert restored.shift == pytest.approx(shift, rel=0.01) if shift else restored.shift > 3
+    restyled, _ = restored.augment(source[0], target[1])
+    assert torch.equal(restyled.pixels, source[0].pixels) == (shift == 1)
 
 
 def surveyed(source_sides, target_sides):

@@ -56,12 +56,7 @@ def pseudo_labels(
     workers: Workers,
 ) -> dict[str, Tensor]:
     """The model's labels of the target, or of a random part of a large one."""
-    recipe, size = predictor.recipe, target.median_size
-    steps = recipe.total_steps * (1 - settings.start)
-    images = recipe.micro_batches * (recipe.batch.images + recipe.batch.images_of("target"))
-    pixels = LABELLED_PIXELS * steps * images * recipe.input.training_pixels(*size)
-    count = math.ceil(pixels / consensus.COST / math.prod(recipe.input.resized_shape(*size)))
-    rows = np.random.default_rng(recipe.seed).permutation(len(target))[:count].tolist()
+    rows = _affordable_rows(settings, predictor.recipe, target)
     workers.agree_on_norms(predictor.detector)
     found = workers.unshard(list(consensus.predict(predictor, target, workers.shard(rows))))
     sample = found[: thresholds.MOST_IMAGES]
@@ -69,6 +64,19 @@ def pseudo_labels(
         thresholds.without_labels(sample, len(predictor.classes))
     )
     return _labels(rows, [image.above(settings.doubt * least) for image in found], least)
+
+
+def _affordable_rows(settings: PseudoLabelSettings, recipe: Recipe, target: Dataset) -> list[int]:
+    steps = recipe.total_steps * (1 - settings.start)
+    images = recipe.micro_batches * (recipe.batch.images + recipe.batch.images_of("target"))
+    left = LABELLED_PIXELS * steps * images * recipe.input.training_pixels(*target.median_size)
+    rows = []
+    for row in np.random.default_rng(recipe.seed).permutation(len(target)).tolist():
+        rows.append(row)
+        left -= consensus.COST * math.prod(recipe.input.resized_shape(*target.size(row)))
+        if left <= 0:
+            break
+    return rows
 
 
 def with_labels(target: Dataset, labels: Mapping[str, Tensor], classes: tuple[str, ...]) -> Dataset:

@@ -1,7 +1,7 @@
 """One optimiser step, the same for every method and on any number of workers."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -64,6 +64,7 @@ class Step:
         )
         if now.keys() != before.keys():  # a term may measure with the norms, or freeze them
             self.workers.agree_on_norms(self.model)
+        batches = cache(batches)
         for name, term in now.items():
             if name not in before and term.overrides("survey"):
                 with torch.no_grad(), self._autocast():

@@ -1,5 +1,6 @@
 """Source images in the target's colours: each takes the statistics of a target image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -15,6 +16,7 @@ from shiftdet.detectors.structures import FeatureMap
 from shiftdet.settings import require_fractions, require_positive
 
 MIN_DEVIATION = 4.0  # grey levels; keeps the noise of a flat region from being blown up
+UNSEEN = 2.0  # grey levels; a smaller shift counts for little, even if the source never varies
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +30,16 @@ class RestyleSettings(TermSettings):
     # Haze and glare depend on the place in the image, so half of the batches are matched in this
     # many cells along each side. The rest are matched as a whole, which keeps an object's contrast.
     cells: int = 4
+    # Nothing is restyled unless the target's images lie this many times as far from the source's
+    # usual look as the source's own do. 0 always restyles.
+    least_shift: float = 0.0
 
     def __post_init__(self) -> None:
         require_fractions(self, "restyle", "share")
         require_positive(self, "restyle", "cells")
 
     def build(self, detector: Detector) -> Term:
-        return Restyle(self)
+        return RestyleIfShifted(self) if self.least_shift else Restyle(self)
 
 
 class Restyle(Term):
@@ -47,6 +52,42 @@ class Restyle(Term):
         restyled = match_colours(source, target, self.settings.cells if torch.rand(()) < 0.5 else 1)
         chosen = torch.rand(len(restyled), 1, 1, 1, device=restyled.device) < self.settings.share
         return replace(source, pixels=torch.where(chosen, restyled, source.pixels)), target
+
+
+class RestyleIfShifted(Restyle):
+    """Where the domains look alike, restyling only blurs the line between objects and ground."""
+
+    def __init__(self, settings: RestyleSettings) -> None:
+        super().__init__(settings)
+        self.shift = settings.least_shift  # so a step that is only timed does the work too
+
+    def survey(self, detector: Detector, source: Sequence[Batch], target: Sequence[Batch]) -> None:
+        with torch.autocast(source[0].pixels.device.type, enabled=False):
+            ours, theirs = (torch.cat([*map(self._looks, b)]) for b in (source, target))
+        own, other = ((looks - ours.mean(dim=0)).square().mean(dim=0) for looks in (ours, theirs))
+        self.shift = float(((other + UNSEEN**2) / (own + UNSEEN**2)).max().sqrt())
+
+    def _looks(self, batch: Batch) -> Tensor:
+        """[B, 8]: the mean and the local contrast of each channel, and of the colourfulness."""
+        least, most = batch.pixels.aminmax(dim=1, keepdim=True)
+        channels = torch.cat([batch.pixels, most - least], dim=1)
+        mean, deviation = _moments(channels, *_cell_weights(batch, self.settings.cells))
+        # On this scale, a tenth more contrast counts as much as two grey levels.
+        return torch.cat([mean, 20 * deviation.log()], dim=1).mean(dim=(2, 3))
+
+    def augment(self, source: Batch, target: Batch | None) -> tuple[Batch, Batch | None]:
+        if self.shift < self.settings.least_shift:
+            return source, target
+        return super().augment(source, target)
+
+    def figures(self) -> dict[str, float]:
+        return {"restyle/shift": self.shift}
+
+    def get_extra_state(self) -> float:
+        return self.shift
+
+    def set_extra_state(self, state: float) -> None:
+        self.shift = state
 
 
 def match_colours(source: Batch, target: Batch, cells: int) -> Tensor:
@@ -70,7 +111,7 @@ def match_colours(source: Batch, target: Batch, cells: int) -> Tensor:
 
 
 def _moments(pixels: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Each cell's mean and deviation, [B, 3, cells, cells]."""
+    """Each cell's mean and deviation, [B, channels, cells, cells]."""
     rows, columns = (F.normalize(w, p=1, dim=-1) for w in weights)
     values = pixels.contiguous().float()
     mean, square = (rows @ power @ columns.mT for power in (values, values.square()))

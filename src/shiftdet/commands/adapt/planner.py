@@ -171,6 +171,7 @@ class Planner:
             slower = max(found[-1].step / step - 1, 0)
             work += self_training * slower / min(self.workers, fair.micro_batches)
             labelling = len(self.domains.target or ()) * consensus.COST * image
+            fixed += found[-1].warm_up  # a compiled step is compiled again as its norms freeze
             fixed += min(labelling, LABELLING_TIME * 60 * self.request.minutes)
         return _Cost(step * work, fixed, scored)
 

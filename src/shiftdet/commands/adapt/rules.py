@@ -165,7 +165,7 @@ def plan_training(recipe: Recipe, backbone: ConvSettings, *, has_further: bool) 
         return Decision("Optimiser", "Muon, and the batch norms learn too", reason, settings)
     reason = (
         "Muon gains only if the batch norms learn too. "
-        "A small batch, --init or --candidate keeps them frozen."
+        "A small batch, --init or --candidate can freeze them."
     )
     return Decision("Optimiser", "AdamW", reason, {"optimizer": ADAMW})
 
