@@ -18,7 +18,6 @@ import pyarrow as pa
 import ray
 import ray.data
 import torch
-from ray.util.annotations import RayDeprecationWarning
 
 from shiftdet.errors import ShiftdetError
 from shiftdet.experiments.launch import cluster
@@ -66,7 +65,7 @@ def detect_on_workers(
         )
         job.context.enable_progress_bars = job.context.print_on_execution_start = False
         # Ray deprecates passing `max_restarts`, and has nothing in its place yet.
-        with warnings.catch_warnings(action="ignore", category=RayDeprecationWarning):
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             job = job.map_batches(
                 _Worker,
                 batch_size=1,
