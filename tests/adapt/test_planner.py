@@ -27,6 +27,7 @@ from shiftdet.training.recipe_files import load_recipe
 
 TINY = {"detector.backbone": {"name": "test_resnet", "pretrained": False}}
 TINY |= {"input.size": 64, "batch.images": 4, "label_free.images": 8}
+SELF_TRAINED = TINY | {"pseudo_labels.start": 0.7}  # which so short a run otherwise is not
 FLIPLESS = {"input.flip": False}
 
 
@@ -152,6 +153,14 @@ def test_self_training_is_paid_for(domains_of, monkeypatch, images, labelling):
     assert training + labelling + closing + scoring == pytest.approx(0.95 * 1200, abs=1)
 
 
+def test_a_short_run_spends_the_time_of_self_training_on_steps(domains_of, monkeypatch):
+    recipe = plan_on(monkeypatch, domains_of([(1000, 1000)], [250]), Nodes(2, 0), 2, 2.5e6)
+    assert not Request().sequels(recipe) and Request().sequels(replace(recipe, steps=1000))
+    training = 1.15 * recipe.steps * recipe.batch.images * recipe.input.size**2 / 2.5e6
+    closing, scoring = 15, 0.01 * recipe.label_free.images * 13
+    assert training + closing + scoring == pytest.approx(0.95 * 120, abs=1)
+
+
 def test_a_useless_budget_is_refused_with_the_smallest_that_will_do(domains_of, monkeypatch):
     domains = domains_of([(1000, 1000)], [25])
     with pytest.raises(ShiftdetError, match="will do is --minutes 3"):
@@ -186,7 +195,7 @@ def test_a_winner_that_fails_later_gives_way(shared_ray, tiny_scenes, tmp_path, 
     monkeypatch.setattr(model_selection, "simplest_near_the_best", lambda s, *_: max(s))
     monkeypatch.setattr(model_selection, "COLLAPSE", -101)  # so any self-training has collapsed
     data = {"source": tiny_scenes.source, "target": tiny_scenes.target, "out": tmp_path}
-    result = shiftdet.adapt(**data, steps=8, settings=TINY)
+    result = shiftdet.adapt(**data, steps=8, settings=SELF_TRAINED)
     errors = {entry.name: entry.error for entry in result.choice.entries}
     assert result.choice.chosen == "source_only_dense" and result.choice.reason().startswith("Kept")
     assert "nan" in errors["steered_self_trained_dense"] and "nan" in errors["steered_dense"]
@@ -209,7 +218,7 @@ def test_a_planned_run_resumes_with_its_plan_and_learns_from_every_label(
     monkeypatch.setattr(model_selection, "LEAST_LABELLED", 8)
     data = {"source": tiny_scenes.source, "target": tiny_scenes.target / "images"}
     data |= {"labelled": tiny_scenes.target, "val": tiny_scenes.target_val}
-    options = data | {"steps": 20, "settings": TINY, "out": tmp_path / "run"}
+    options = data | {"steps": 20, "settings": SELF_TRAINED, "out": tmp_path / "run"}
     plan = shiftdet.adapt(**options, dry_run=True)
     assert not options["out"].exists() and any("whole images" in line for line in plan.reasons)
 

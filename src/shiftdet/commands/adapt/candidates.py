@@ -19,6 +19,7 @@ PLANNED = ("source_only_dense", "steered_dense")
 # What each of them goes on as, if it wins the trial. The label-free score cannot see what
 # self-training gains, so that is not put to a trial.
 SEQUELS = {"source_only_dense": "self_trained_dense", "steered_dense": "steered_self_trained_dense"}
+SELF_TRAINING_STEPS = 1000  # a shorter run gains more from further steps than from its own labels
 WITH_PRESET = ("source_only_strong", "steered_teacher_fcos", "teacher_fcos", "steered_fcos")
 PLANNED_BASE = "small"  # the preset that supplies what a plan leaves open
 LEAST_STEPS = 3  # one for each stage
@@ -48,6 +49,11 @@ class Request:
     def is_sized(self) -> bool:
         """Whether the user has chosen the resolution, directly or with a preset."""
         return bool(self.preset) or self.sets("input.size", "input.scale")
+
+    @property
+    def self_training_steps(self) -> int:
+        """The shortest schedule that self-trains. A user who sets the term up wants it in any."""
+        return 0 if "pseudo_labels" in self._of_terms else SELF_TRAINING_STEPS
 
     def fair(self, planned: Mapping[str, Any] | None = None, stored: Path | None = None) -> Recipe:
         """The source-only recipe: the user's settings, over a new plan or a `stored` one."""
@@ -90,7 +96,7 @@ class Request:
 
     def sequels(self, fair: Recipe) -> dict[str, Recipe]:
         """By the name of the candidate that each continues."""
-        if self.preset:
+        if self.preset or fair.total_steps < self.self_training_steps:
             return {}
         trial, sequels = Stages.of(self).ends(fair)[1] / fair.total_steps, {}
         for model, sequel in SEQUELS.items():

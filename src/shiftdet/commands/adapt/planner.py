@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from shiftdet.commands.adapt import rules
-from shiftdet.commands.adapt.candidates import Request, Stages
+from shiftdet.commands.adapt.candidates import SELF_TRAINING_STEPS, Request, Stages
 from shiftdet.commands.adapt.measuring import Measurements, measure
 from shiftdet.commands.adapt.rules import TIERS, Decision, Tier
 from shiftdet.data.dataset import Domains
@@ -63,6 +63,9 @@ class _Cost:
     step: float  # with the other candidates' part in the trial
     fixed: float
     scored_images: int
+    # What self-training adds to `step` and to `fixed`:
+    further_step: float = 0
+    labelling: float = 0
 
 
 class Planner:
@@ -146,7 +149,8 @@ class Planner:
         fetch_pretrained(candidates)
         self.connect()
         unscored = replace(self.domains, val=None)
-        sequel = self.request.sequels(fair).get(candidates[-1].name)
+        long_enough = replace(fair, steps=SELF_TRAINING_STEPS * fair.batch.scale)
+        sequel = self.request.sequels(long_enough).get(candidates[-1].name)
         runs = [
             Run(recipe, unscored, Path(os.devnull)) for recipe in (*candidates, sequel) if recipe
         ]
@@ -166,19 +170,21 @@ class Planner:
             for length, count in zip(lengths, (1, len(candidates) + 1, finalists), strict=True)
         )
         fixed = CLOSING_SECONDS + images * image + 3 * max(t.warm_up for t in found)
-        if sequel:
-            self_training = 1 - max(term.start for term in sequel.terms.values())
-            slower = max(found[-1].step / step - 1, 0)
-            work += self_training * slower / min(self.workers, fair.micro_batches)
-            labelling = len(self.domains.target or ()) * consensus.COST * image
-            fixed += found[-1].warm_up  # a compiled step is compiled again as its norms freeze
-            fixed += min(labelling, LABELLING_TIME * 60 * self.request.minutes)
-        return _Cost(step * work, fixed, scored)
+        if not sequel:
+            return _Cost(step * work, fixed, scored)
+        length = 1 - max(term.start for term in sequel.terms.values())
+        further = length * max(found[-1].step - step, 0) / min(self.workers, fair.micro_batches)
+        all_images = len(self.domains.target or ()) * consensus.COST * image
+        labelling = min(all_images, LABELLING_TIME * 60 * self.request.minutes)
+        labelling += found[-1].warm_up  # a compiled step is compiled again as its norms freeze
+        return _Cost(step * work, fixed, scored, further, labelling)
 
     def _steps(self, cost: _Cost) -> int:
         assert self.request.minutes
         left = (1 - SLACK) * 60 * self.request.minutes - (time.monotonic() - self.started)
-        return int((left - cost.fixed) / cost.step)
+        self_trained = (left - cost.fixed - cost.labelling) / (cost.step + cost.further_step)
+        plain = min((left - cost.fixed) / cost.step, self.request.self_training_steps - 1)
+        return int(max(self_trained, plain))
 
     def _schedule(self, cost: _Cost) -> Decision:
         steps, minutes = self._steps(cost), self.request.minutes
@@ -190,8 +196,8 @@ class Planner:
             f"that will do is --minutes {math.ceil(needed / (1 - 2 * SLACK) / 60)}.",
         )
         reason = (
-            f"A step costs {cost.step:.3f} s here, with the trial of the candidates. Starting and "
-            f"scoring take the rest of the {minutes:g} minutes."
+            f"A step costs {cost.step:.3f} s here, with the trial of the candidates. Starting, "
+            f"scoring and any self-training take the rest of the {minutes:g} minutes."
         )
         settings = {
             "steps": steps * self.request.fair().batch.scale,
