@@ -1,6 +1,6 @@
 """Detections that several views of an image agree on. They are better than those of any one view.
 
-A false detection seldom survives a change of scale or a mirror, and a true one mostly does.
+Many false detections vanish with a change of scale or in a mirror, and most true ones stay.
 """
 
 from collections.abc import Iterator, Sequence
