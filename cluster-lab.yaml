@@ -14,6 +14,7 @@ auth_mode: token  # `ray up` makes a token in ~/.ray and copies it to each machi
 # Run `ray up` from the top of the checkout. Naming the parts keeps your data and runs off the list.
 # A folder named ~/shiftdet would hide the package from the scripts that `ray submit` puts beside it.
 file_mounts:
+  ~/shiftdet-code/.python-version: .python-version
   ~/shiftdet-code/LICENSE: LICENSE
   ~/shiftdet-code/README.md: README.md
   ~/shiftdet-code/pyproject.toml: pyproject.toml

@@ -36,6 +36,7 @@ available_node_types:
 # Run `ray up` from the top of the checkout. Naming the parts keeps your data and runs off the list.
 # A folder named ~/shiftdet would hide the package from the scripts that `ray submit` puts beside it.
 file_mounts:
+  ~/shiftdet-code/.python-version: .python-version
   ~/shiftdet-code/LICENSE: LICENSE
   ~/shiftdet-code/README.md: README.md
   ~/shiftdet-code/pyproject.toml: pyproject.toml
@@ -48,8 +49,9 @@ rsync_exclude: [__pycache__]
 
 setup_commands:
   - cloud-init status --wait || true
+  - sudo add-apt-repository -yn ppa:deadsnakes/ppa  # Ubuntu 24.04's own Python is too old
   - sudo apt-get -q -o DPkg::Lock::Timeout=600 update
-  - sudo apt-get -qy -o DPkg::Lock::Timeout=600 install python3-venv nfs-common
+  - sudo apt-get -qy -o DPkg::Lock::Timeout=600 install python3.14-venv python3.14-dev nfs-common
   - sudo install -d -o ubuntu -g ubuntu /shared
 head_setup_commands:
   - sudo apt-get -qy -o DPkg::Lock::Timeout=600 install nfs-kernel-server

@@ -15,7 +15,8 @@ environment=$for_shells
 
 install_packages() {
   local versions=$1/versions.txt pip=$project/.venv/bin/pip installed=$project/.venv/installed
-  [ -x "$pip" ] || python3 -m venv "$project/.venv"
+  local python=python$(< "$project/.python-version")
+  [ -x "$pip" ] && [ -x "$project/.venv/bin/$python" ] || "$python" -m venv --clear "$project/.venv"
   if [ "$role" = head ]; then
     "$pip" install --quiet --editable "$project[cluster]"
     "$pip" freeze --exclude-editable > "$versions"

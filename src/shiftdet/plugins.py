@@ -14,7 +14,7 @@ from types import ModuleType
 from shiftdet.errors import ShiftdetError
 from shiftdet.paths import local_path
 
-LOADED: dict[str, "Plugin"] = {}  # by module name, in the order of loading
+LOADED: dict[str, Plugin] = {}  # by module name, in the order of loading
 
 
 @dataclass(frozen=True)

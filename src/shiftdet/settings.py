@@ -7,13 +7,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 import yaml
 
 from shiftdet.errors import ShiftdetError
-
-T = TypeVar("T")
 
 MAX_FILE_BYTES = 1_000_000
 MAX_VALUES = 100_000  # with aliases expanded
@@ -22,7 +20,7 @@ CLASS_NAMES = re.compile(r"(^|\.)data\.(rename|ignore|classes)(\.|$)")
 POOLED = "data.ignore"  # a second list adds to the first
 
 
-def parse(cls: type[T], values: Any, section: str = "") -> T:
+def parse[T](cls: type[T], values: Any, section: str = "") -> T:
     """Build a settings dataclass from plain values. `section` is its name in messages."""
     import msgspec  # here, so that dataclasses built in code need no more than torch's packages
 

@@ -40,7 +40,8 @@ def test_fcos_assignment_and_losses_match_a_literal_loop():
             )
             guess = outputs.distances[0, n].tolist()
             true, predicted, shared = (
-                (a + c) * (b + d) for a, b, c, d in (sides, guess, map(min, sides, guess))
+                (a + c) * (b + d)
+                for a, b, c, d in (sides, guess, map(min, sides, guess, strict=True))
             )
             box -= weight * math.log((shared + 1) / (true + predicted - shared + 1))
             p = outputs.centerness[0, n].sigmoid().item()

@@ -14,6 +14,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from shiftdet.experiments.launch import cluster
 
 ROOT = Path(__file__).parents[2]
+PYTHON = f"python{(ROOT / '.python-version').read_text().strip()}"
 
 
 def test_the_cluster_files_pass_rays_schema_and_share_their_setup():
@@ -32,6 +33,8 @@ def test_the_cluster_files_pass_rays_schema_and_share_their_setup():
     assert all((ROOT / path).exists() for path in aws["file_mounts"].values())
     for key in (key for key in lab if key.endswith("_commands")):
         assert set(lab[key]) <= set(aws[key])
+    assert ".python-version" in aws["file_mounts"].values()
+    assert any(f"{PYTHON}-venv" in command for command in aws["setup_commands"])
     assert aws["auth_mode"] == lab["auth_mode"] == "token"
     assert aws["available_node_types"]["gpu"]["min_workers"] == 0
     assert "SHIFTDET_PRESET=full" in lab["head_setup_commands"][0]
@@ -59,15 +62,17 @@ def node(tmp_path):
     programs = tmp_path / "code" / ".venv" / "bin"
     programs.mkdir(parents=True)
     shutil.copytree(ROOT / "pipelines", tmp_path / "code" / "pipelines")
-    shutil.copy(ROOT / "pyproject.toml", tmp_path / "code")
-    for name in ("pip", "ray", "shiftdet"):
+    for name in ("pyproject.toml", ".python-version"):
+        shutil.copy(ROOT / name, tmp_path / "code")
+    for name in ("pip", "ray", "shiftdet", PYTHON):
         note = f'echo "{name} $1 v2=$RAY_enable_autoscaler_v2 preset=$SHIFTDET_PRESET" >> ~/calls'
         (programs / name).write_text(f"#!/bin/sh\n{note}\n")
         (programs / name).chmod(0o755)
 
     def call(*arguments):
         # `ray up` exports the second.
-        variables = {"HOME": str(tmp_path), "RAY_enable_autoscaler_v2": "1", "PATH": os.defpath}
+        variables = {"HOME": str(tmp_path), "RAY_enable_autoscaler_v2": "1"}
+        variables["PATH"] = f"{tmp_path}:{os.defpath}"
         command = ["bash", tmp_path / "code" / "pipelines" / "node.sh", *arguments]
         subprocess.run(command, env=variables, check=True)
         return (tmp_path / "calls").read_text()
@@ -82,6 +87,11 @@ def test_a_worker_in_the_heads_home_folder_changes_nothing_of_the_heads(node, tm
     assert (tmp_path / ".shiftdet-cluster").read_text() == variables
     assert node("start", "worker").endswith("preset=own\n")
     assert "ray start v2=0 preset=full" in node("start", "head")
+
+
+def test_an_environment_of_another_python_is_made_anew(node, tmp_path):
+    (tmp_path / "code" / ".venv" / "bin" / PYTHON).rename(tmp_path / PYTHON)
+    assert node("install", "head", tmp_path / "shared").startswith(f"{PYTHON} -m ")
 
 
 def test_a_worker_with_its_own_home_folder_installs_and_sets_up_its_shells(node, tmp_path):

@@ -48,7 +48,7 @@ class Seen:
     plain_source: Batch  # before any `augment` that changes pixels alone
     plain_target: Batch
     progress: float  # the fraction of the run that is done
-    terms: Mapping[str, "Term"]
+    terms: Mapping[str, Term]
     shared: dict[str, Any] = field(default_factory=dict)  # results that a term leaves for the next
     model_labels: Targets | None = None  # of the target, for `labeller` and `pseudo_labels`
 
@@ -65,7 +65,7 @@ class Losses:
     alignment: dict[str, Tensor] = field(default_factory=dict)  # all others
     figures: dict[str, Tensor] = field(default_factory=dict)
 
-    def add(self, other: "Losses") -> None:
+    def add(self, other: Losses) -> None:
         repeated = {*self.detection, *self.alignment} & {*other.detection, *other.alignment}
         if repeated:
             raise ValueError(f"Two terms return a loss of the same name: {sorted(repeated)}.")

@@ -39,7 +39,7 @@ class CheckResult:
 
     dataset: Dataset
     classes: dict[str, ClassCount]
-    other: "CheckResult | None" = None
+    other: CheckResult | None = None
     notes: tuple[str, ...] = ()  # How the two data sets differ.
     report: Path | None = None
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +15,6 @@ from shiftdet.data.crops import SampleReader
 from shiftdet.data.dataset import Dataset
 from shiftdet.data.transforms import InputSettings
 from shiftdet.settings import require
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 PADDING_GREY = 116  # near ImageNet's mean, so near zero once normalised
 MIN_SIDE = 32  # pixels; a thinner batch would vanish in a backbone's strides
@@ -34,7 +30,7 @@ class Targets:
     is_object: Tensor  # [B, M]
     is_ignored: Tensor  # [B, M] regions that are neither object nor background
 
-    def to(self, device: torch.device) -> "Targets":
+    def to(self, device: torch.device) -> Targets:
         return Targets(*(_send(tensor, device) for tensor in vars(self).values()))
 
 
@@ -44,7 +40,7 @@ class Batch:
     sizes: Tensor  # [B, 2] float width and height of each image without its padding
     targets: Targets | None = None
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         targets = self.targets and self.targets.to(device)
         return Batch(_send(self.pixels, device), _send(self.sizes, device), targets)
 
@@ -146,7 +142,7 @@ def _shuffled(count: int, seed: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(seed).permutation(count)
 
 
-def prefetch(load: Callable[[T], U], keys: Iterable[T], threads: int) -> Iterator[U]:
+def prefetch[T, U](load: Callable[[T], U], keys: Iterable[T], threads: int) -> Iterator[U]:
     """`map(load, keys)`, kept a little ahead on threads. Decoding and resizing release the GIL."""
     pool = ThreadPoolExecutor(threads, thread_name_prefix="shiftdet-loader")
     ahead: deque[Future[U]] = deque()

@@ -21,7 +21,7 @@ def stamp(path: str | Path) -> int:
     """A number that changes when the file does; 0 if there is no such file."""
     try:
         status = os.stat(path)  # noqa: PTH116 - a Path for each of 100,000 files doubles the time.
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return 0
     # The change time also moves when a copy or an archive restores an old modification time.
     return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns)) or 1

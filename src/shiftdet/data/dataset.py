@@ -68,14 +68,14 @@ class Objects:
     areas: np.ndarray  # float64 [n]
 
     @classmethod
-    def of_boxes(cls, boxes: np.ndarray, labels: np.ndarray, crowd: np.ndarray) -> "Objects":
+    def of_boxes(cls, boxes: np.ndarray, labels: np.ndarray, crowd: np.ndarray) -> Objects:
         """Objects that fill their boxes."""
         return cls(boxes, labels, crowd, box_areas(boxes).astype(np.float64))
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: np.ndarray) -> "Objects":
+    def take(self, rows: np.ndarray) -> Objects:
         """A copy of the objects that an index array or a mask selects."""
         return Objects(self.boxes[rows], self.labels[rows], self.crowd[rows], self.areas[rows])
 
@@ -197,26 +197,26 @@ class Dataset:
             digest.update(array.tobytes())
         return digest.hexdigest()[:16]
 
-    def with_objects(self, owners: np.ndarray, objects: Objects) -> "Dataset":
+    def with_objects(self, owners: np.ndarray, objects: Objects) -> Dataset:
         table = build_table(self.table["file_name"], self.sizes, owners, objects, self.digests)
         return replace(self, table=table)
 
-    def with_findings(self, findings: Sequence[Finding]) -> "Dataset":
+    def with_findings(self, findings: Sequence[Finding]) -> Dataset:
         return replace(self, findings=(*self.findings, *findings))
 
-    def where(self, keep: Sequence[bool]) -> "Dataset":
+    def where(self, keep: Sequence[bool]) -> Dataset:
         return replace(self, table=self.table.filter(pa.array(keep, pa.bool_())))
 
-    def without_labels(self) -> "Dataset":
+    def without_labels(self) -> Dataset:
         bare = self.with_objects(np.empty(0, np.int64), NO_OBJECTS)
         return replace(bare, classes=(), labelled=False, model_labelled=False, stated_classes=())
 
-    def with_classes(self, names: Sequence[str]) -> "Dataset":
+    def with_classes(self, names: Sequence[str]) -> Dataset:
         """Relabel to the order of `names`. Boxes of other classes are dropped and counted."""
         order = {fold(name): label for label, name in enumerate(names)}
         return self.relabel(names, [order.get(fold(name), DROP) for name in self.classes])
 
-    def relabel(self, names: Sequence[str], new_labels: Sequence[int]) -> "Dataset":
+    def relabel(self, names: Sequence[str], new_labels: Sequence[int]) -> Dataset:
         """Give class k the label `new_labels[k]`: an index into `names`, ANY_CLASS or DROP."""
         if list(new_labels) == list(range(len(self.classes))):
             return replace(self, classes=tuple(names))

@@ -72,7 +72,7 @@ def file_and_page(path: Path | str) -> tuple[str, int]:
 
 
 @contextmanager
-def open_image(path: Path | BinaryIO) -> Iterator["ImageFile"]:
+def open_image(path: Path | BinaryIO) -> Iterator[ImageFile]:
     """Open an image within the size limit. Failures inside the block name the file."""
     file, page = file_and_page(path) if isinstance(path, Path) else (path, 1)
     try:
@@ -151,7 +151,7 @@ def read_picture(path: Path | BinaryIO, shrink_to: int | None = None) -> Image.I
         return to_rgb(upper << 8 | np.asarray(_upright(image)))
 
 
-def read_image(path: Path | BinaryIO, shrink_to: int | None = None) -> "Tensor":
+def read_image(path: Path | BinaryIO, shrink_to: int | None = None) -> Tensor:
     """The same as uint8 [3, H, W]. Memory is channels-last."""
     import torch  # Checking data needs no torch, and starts seconds sooner without it.
 

@@ -81,7 +81,7 @@ class Sample:
         boxes = flip_boxes(self.boxes, self.shape[1])
         return replace(self, image=transforms.horizontal_flip(self.image), boxes=boxes)
 
-    def cropped(self, left: int, top: int, right: int, bottom: int) -> "Sample":
+    def cropped(self, left: int, top: int, right: int, bottom: int) -> Sample:
         moved = self.boxes - np.array([left, top] * 2, np.float32)
         inside = moved.clip(0, np.array([right - left, bottom - top] * 2, np.float32))
         visible = box_areas(inside) / box_areas(moved)

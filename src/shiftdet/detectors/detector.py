@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,6 @@ from shiftdet.detectors.backbones.backbone import Backbone, BackboneSettings
 from shiftdet.detectors.backbones.convolutional import ConvSettings
 from shiftdet.detectors.structures import Detections, Features, Instances, MapShape, as_targets
 from shiftdet.settings import require, require_fractions, require_positive
-
-Outputs = TypeVar("Outputs")
 
 CLASS_PRIOR = math.log(0.01 / 0.99)  # the logit at which a focal loss's classifier starts
 
@@ -50,11 +48,11 @@ class DetectorSettings(ABC):
         return replace(self, max_detections=max(self.max_detections, detections))
 
     @abstractmethod
-    def build(self, backbone: Backbone, classes: int, input_size: int) -> "Detector":
+    def build(self, backbone: Backbone, classes: int, input_size: int) -> Detector:
         """The detector on `backbone`, for images whose short side is `input_size`."""
 
 
-class Detector(nn.Module, ABC, Generic[Outputs]):
+class Detector[Outputs](nn.Module, ABC):
     """`features`, then `heads`, then `losses` or `instances`; or `predict` for all of inference."""
 
     compiled: tuple[str, ...] = ("features",)  # the methods that `compile` compiles

@@ -70,7 +70,7 @@ class FcosSettings(DetectorSettings):
         candidates = max(self.candidates, 10 * detections)  # an object has about nine locations
         return replace(self, max_detections=detections, candidates=candidates)
 
-    def build(self, backbone: Backbone, classes: int, input_size: int) -> "Fcos":
+    def build(self, backbone: Backbone, classes: int, input_size: int) -> Fcos:
         return Fcos(self, backbone, classes, input_size)
 
 

@@ -66,7 +66,7 @@ class Detections:
     scores: Tensor
     labels: Tensor
 
-    def __getitem__(self, index: Any) -> "Detections":
+    def __getitem__(self, index: Any) -> Detections:
         return Detections(self.boxes[index], self.scores[index], self.labels[index])
 
 

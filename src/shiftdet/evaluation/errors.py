@@ -50,7 +50,7 @@ class _Judged:
     true_labels: np.ndarray
     is_object: np.ndarray
 
-    def take(self, rows: np.ndarray) -> "_Judged":
+    def take(self, rows: np.ndarray) -> _Judged:
         columns = ("scores", "labels", "images", "kinds", "truths")
         return replace(self, **{name: getattr(self, name)[rows] for name in columns})
 
@@ -79,7 +79,7 @@ def analyse(
     shown = judged.take(judged.scores >= least[judged.labels])
     is_right, missed = shown.kinds == RIGHT, shown.unreached_by(RIGHT, CLASS, LOCATION)
     objects, detected, right = (
-        np.bincount(labels, minlength=len(classes))
+        np.bincount(labels, minlength=len(classes)).tolist()
         for labels in (judged.true_labels[judged.is_object], shown.labels, shown.labels[is_right])
     )
     counts = [*np.bincount(shown.kinds, minlength=MISSED)[:MISSED].tolist(), int(missed.sum())]
@@ -89,16 +89,18 @@ def analyse(
     curves = _curves(judged, present, len(classes))
     return ErrorAnalysis(
         threshold=dict(zip(classes, least.tolist(), strict=True)),
-        precision=_rate(right.sum(), detected.sum()),
-        recall=_rate(right.sum(), objects.sum()),
+        precision=_rate(sum(right), sum(detected)),
+        recall=_rate(sum(right), sum(objects)),
         errors=dict(zip(KINDS, counts, strict=True)),
         ap50_lost={
             name: float((_curves(_without(judged, kind), present, len(classes)) - curves).mean())
             for kind, name in enumerate(KINDS)
         },
-        objects=dict(zip(classes, objects.tolist(), strict=True)),
-        per_class_precision=dict(zip(classes, map(_rate, right, detected), strict=True)),
-        per_class_recall=dict(zip(classes, map(_rate, right, objects), strict=True)),
+        objects=dict(zip(classes, objects, strict=True)),
+        per_class_precision=dict(
+            zip(classes, map(_rate, right, detected, strict=True), strict=True)
+        ),
+        per_class_recall=dict(zip(classes, map(_rate, right, objects, strict=True), strict=True)),
         confusion=_confusion(shown, classes),
         curves={classes[int(k)]: c.round(1).tolist() for k, c in zip(present, curves, strict=True)},
         worst=[image for image, _ in blamed.most_common(WORST_IMAGES)],
@@ -174,4 +176,4 @@ def _confusion(shown: _Judged, classes: Sequence[str]) -> list[dict[str, Any]]:
 
 
 def _rate(part: int, whole: int) -> float | None:
-    return float(100 * part / whole) if whole else None
+    return 100 * part / whole if whole else None

@@ -49,7 +49,7 @@ class _Pairs:
     truth: np.ndarray
     overlap: np.ndarray
 
-    def __getitem__(self, rows: np.ndarray) -> "_Pairs":
+    def __getitem__(self, rows: np.ndarray) -> _Pairs:
         return _Pairs(self.detection[rows], self.truth[rows], self.overlap[rows])
 
 

@@ -25,7 +25,7 @@ class Prediction:
                 f"{self.boxes.shape} and labels {self.labels.shape}."
             )
 
-    def above(self, min_score: Thresholds) -> "Prediction":
+    def above(self, min_score: Thresholds) -> Prediction:
         """The detections that score at least `min_score`."""
         least = np.asarray(min_score, float)
         keep = self.scores >= (least[self.labels] if least.ndim else least)

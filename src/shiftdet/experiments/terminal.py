@@ -74,7 +74,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     results.print(table)
 
 
-def show_scores(columns: Mapping[str, "Scores | None"]) -> None:
+def show_scores(columns: Mapping[str, Scores | None]) -> None:
     """The closing table, with a column for each model."""
     scored = {name: scores for name, scores in columns.items() if scores is not None}
     if not scored:

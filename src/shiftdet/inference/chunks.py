@@ -63,7 +63,9 @@ def pack(result: Result) -> bytes:
 def unpack(file: BinaryIO) -> Iterator[Result]:
     while length := int.from_bytes(file.read(4)):
         fields = msgspec.msgpack.decode(file.read(length))
-        boxes, scores, labels = map(np.frombuffer, fields.pop("found"), ("<f4", "<f4", "<i8"))
+        boxes, scores, labels = map(
+            np.frombuffer, fields.pop("found"), ("<f4", "<f4", "<i8"), strict=True
+        )
         yield Result(found=Prediction(boxes.reshape(-1, 4), scores, labels), **fields)
 
 

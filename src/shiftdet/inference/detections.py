@@ -32,7 +32,7 @@ class Result:
     time: float | None = None
     error: str | None = None  # why the file, or the rest of a video, could not be read
 
-    def above(self, min_score: Thresholds) -> "Result":
+    def above(self, min_score: Thresholds) -> Result:
         return replace(self, found=self.found.above(min_score))
 
     def detections(self, classes: Sequence[str]) -> Iterator[Detection]:

@@ -18,14 +18,14 @@ class Spread:
     seeds: int
 
     @classmethod
-    def of(cls, scores: BySeed) -> "Spread":
+    def of(cls, scores: BySeed) -> Spread:
         values = list(scores.values())
         return cls(
             fmean(values) if values else None, stdev(values) if values[1:] else None, len(values)
         )
 
     @classmethod
-    def of_difference(cls, scores: BySeed, baseline: BySeed) -> "Spread":
+    def of_difference(cls, scores: BySeed, baseline: BySeed) -> Spread:
         return cls.of(paired_differences(scores, baseline))
 
     @property

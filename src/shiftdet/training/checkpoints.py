@@ -50,7 +50,7 @@ def newest_checkpoint(run: Path) -> Path | None:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is None:
                     return path
-        except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError):
+        except zipfile.BadZipFile, EOFError, NotImplementedError, ValueError:
             pass
         logging.getLogger(__name__).warning("Skipping the damaged checkpoint %s.", path)
     return None

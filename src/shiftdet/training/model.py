@@ -25,7 +25,7 @@ class MicroBatch:
     target: Batch | None = None  # its `targets`, if any, are a model's
     labelled: Batch | None = None  # target images with labels
 
-    def to(self, device: torch.device) -> "MicroBatch":
+    def to(self, device: torch.device) -> MicroBatch:
         target, labelled = (batch and batch.to(device) for batch in (self.target, self.labelled))
         return MicroBatch(self.number, self.source.to(device), target, labelled)
 

@@ -116,13 +116,13 @@ class Predictor:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
-    def with_room_for(self, detections: int) -> "Predictor":
+    def with_room_for(self, detections: int) -> Predictor:
         """The same weights with a higher cap on the detections in an image or a tile."""
         detector = copy.copy(self.detector)
         detector.settings = detector.settings.with_room_for(detections)
         return replace(self, detector=detector)
 
-    def _fitted_to(self, dataset: Dataset) -> "Predictor":
+    def _fitted_to(self, dataset: Dataset) -> Predictor:
         """Labels tell whether the data is crowded. If not, a benchmark's cap must hold."""
         if not dataset.labelled or not self.makes_room:
             return self

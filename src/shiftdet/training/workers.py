@@ -5,14 +5,12 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shiftdet.errors import ShiftdetError
-
-T = TypeVar("T")
 
 # For a process that trains. They are read as it starts.
 PROCESS_ENVIRONMENT = {
@@ -40,9 +38,7 @@ class Workers:
     cores: int | None = None  # the CPU cores that are this worker's, if a scheduler has said
 
     @classmethod
-    def current(
-        cls, device: torch.device | str | None = None, cores: int | None = None
-    ) -> "Workers":
+    def current(cls, device: torch.device | str | None = None, cores: int | None = None) -> Workers:
         """This process's place in torch's process group, or alone if there is none."""
         device = torch.device(device) if device else cls.default_device()
         if device.type == "cuda":
@@ -76,7 +72,7 @@ class Workers:
         dist.all_reduce(votes, dist.ReduceOp.MAX, group=self.host_group)
         return votes.bool().tolist()
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every worker's `value`, by rank."""
         values = [value] * self.size
         if self.size > 1:
@@ -90,10 +86,10 @@ class Workers:
                 for statistic in module.buffers():
                     dist.broadcast(statistic, src=0)
 
-    def shard(self, items: Sequence[T]) -> Sequence[T]:
+    def shard[T](self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
-    def unshard(self, results: list[T]) -> list[T]:
+    def unshard[T](self, results: list[T]) -> list[T]:
         """The results of every worker's `shard`, in the order of the items."""
         shards = self.gather(results)
         return [shards[i % self.size][i // self.size] for i in range(sum(map(len, shards)))]

@@ -44,7 +44,7 @@ class Nodes:
     sizes: Tensor  # [N] index into SIZES, -1 for background and unfilled rows
     valid: Tensor  # [N]
 
-    def __add__(self, other: "Nodes") -> "Nodes":
+    def __add__(self, other: Nodes) -> Nodes:
         names = (field.name for field in fields(self))
         return Nodes(*(torch.cat([getattr(self, name), getattr(other, name)]) for name in names))
 

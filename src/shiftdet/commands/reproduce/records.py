@@ -60,7 +60,7 @@ def record_studies(plan: Plan) -> dict[str, Record]:
 def _is_planned(plan: Plan, name: str) -> bool:
     try:
         plan.check(name)
-    except (KeyError, ShiftdetError):  # its file is not given, or its rows would be mislabelled
+    except KeyError, ShiftdetError:  # its file is not given, or its rows would be mislabelled
         return False
     return True
 

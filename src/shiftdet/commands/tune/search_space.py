@@ -55,7 +55,7 @@ class SearchSpace:
     early_stopping: bool = False
     published: dict[str, dict[float, float]] = field(default_factory=dict)
 
-    def for_model(self, model: str) -> "SearchSpace":
+    def for_model(self, model: str) -> SearchSpace:
         return replace(self, model=model, sweep={**self.sweep, **self.by_model.get(model, {})})
 
     @property

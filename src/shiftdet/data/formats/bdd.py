@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 
@@ -81,9 +81,6 @@ class Conditions(msgspec.Struct, gc=False):
     attributes: Attributes | None = None
 
 
-F = TypeVar("F", bound=BareFrame)
-
-
 @dataclass(frozen=True)
 class Bdd(Reader):
     format = "BDD100k"
@@ -111,7 +108,7 @@ class Bdd(Reader):
             collector.add(frame.name, boxes)
         return collector.finish().with_findings(notes)
 
-    def _frames(self, kind: type[list[F]]) -> tuple[list[F], list[Finding]]:
+    def _frames[F: BareFrame](self, kind: type[list[F]]) -> tuple[list[F], list[Finding]]:
         folders = self.image_folders()
         if LABEL_NAME.fullmatch(self.file.name) and not any(map(files.holds, folders)):
             raise BDD_IMAGES.missing_from(_root_above(self.file.parent).parent)

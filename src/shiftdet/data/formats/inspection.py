@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +17,6 @@ from shiftdet.data import cache, files
 from shiftdet.data.dataset import fold
 from shiftdet.data.images import UnreadableImage, file_and_page, inspect_image
 
-A = TypeVar("A")
-B = TypeVar("B")
 NAMES_SAMPLED = 50
 # What Label Studio puts before the name of a file that it takes in or hands out.
 UPLOAD_PREFIX = re.compile(r"(?<![^/])(?:[0-9a-f]{8}(?:-|__)|\d+__)+(?=[^/]+$)")
@@ -141,7 +138,7 @@ def unlisted_files(disk: Inspection) -> list[str]:
     return others
 
 
-def in_threads(work: Callable[[A], B], items: Sequence[A]) -> list[B]:
+def in_threads[A, B](work: Callable[[A], B], items: Sequence[A]) -> list[B]:
     """`map` over a few threads. Image decoders release the interpreter's lock."""
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         starts = range(0, len(items), BATCH)

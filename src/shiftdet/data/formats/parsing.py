@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
@@ -16,7 +16,6 @@ from shiftdet.data import files
 from shiftdet.data.dataset import fold
 from shiftdet.errors import ShiftdetError
 
-T = TypeVar("T")
 MAX_XML_DEPTH = 64
 XML_CHUNK = 1 << 20
 
@@ -27,7 +26,7 @@ def squash(key: str) -> str:
     return re.sub(r"[\W_]", "", fold(key))
 
 
-def decode(data: bytes | msgspec.Raw, kind: type[T], path: Path, what: str) -> T:
+def decode[T](data: bytes | msgspec.Raw, kind: type[T], path: Path, what: str) -> T:
     """Decode `data` from `path`, which should be `what`. Numbers may be quoted."""
     try:
         with files.naming(path):
@@ -38,7 +37,7 @@ def decode(data: bytes | msgspec.Raw, kind: type[T], path: Path, what: str) -> T
         raise _invalid_json(path, error) from None
 
 
-def decode_loosely(
+def decode_loosely[T](
     data: bytes | msgspec.Raw, kind: type[T], path: Path, what: str, **synonyms: str
 ) -> T:
     """The same, with keys in any case or spelling. `synonyms` lists a field's other names."""

@@ -106,7 +106,7 @@ class Table(Reader):
                     f"version {VERSION}. Upgrade shiftdet."
                 )
             return msgspec.convert(header, Header)
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             raise self._damaged("it has no shiftdet header") from None
         except (OSError, ValueError, msgspec.ValidationError) as error:
             raise self._damaged(error) from None

@@ -16,7 +16,7 @@ class BackboneSettings(ABC):
     type: ClassVar[str]  # its name in a recipe, as `detector.backbone.type`
 
     @abstractmethod
-    def build(self, pretrained: bool) -> "Backbone":
+    def build(self, pretrained: bool) -> Backbone:
         """Without `pretrained`, trained weights are about to be loaded, so download nothing."""
 
     @property

@@ -37,7 +37,7 @@ class ConvSettings(NetworkSettings, BackboneSettings):
         super().__post_init__()
         require(self.taps, "'detector.backbone.taps' must name at least one layer.")
 
-    def build(self, pretrained: bool) -> "ConvBackbone":
+    def build(self, pretrained: bool) -> ConvBackbone:
         return ConvBackbone(create_network(self, pretrained=pretrained), self)
 
 

@@ -46,7 +46,7 @@ class VitSettings(NetworkSettings, BackboneSettings):
             f"The backbone type vit takes timm's plain vision transformers, not {self.name}.",
         )
 
-    def build(self, pretrained: bool) -> "VitBackbone":
+    def build(self, pretrained: bool) -> VitBackbone:
         return VitBackbone(create_network(self, pretrained=pretrained, patch_size=PATCH), self)
 
 

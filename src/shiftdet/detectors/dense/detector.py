@@ -51,7 +51,7 @@ class DenseSettings(DetectorSettings):
         super().__post_init__()
         require_positive(self, "detector", "merged_stages", "levels", "depth")
 
-    def build(self, backbone: Backbone, classes: int, input_size: int) -> "Dense":
+    def build(self, backbone: Backbone, classes: int, input_size: int) -> Dense:
         return Dense(self, backbone, classes, input_size)
 
 

@@ -45,7 +45,7 @@ class DetrSettings(DetectorSettings):
             "'detector.width' must be a multiple of 'detector.transformer.heads'.",
         )
 
-    def build(self, backbone: Backbone, classes: int, input_size: int) -> "Detr":
+    def build(self, backbone: Backbone, classes: int, input_size: int) -> Detr:
         return Detr(self, backbone, classes, input_size)
 
 

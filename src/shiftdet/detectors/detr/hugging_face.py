@@ -31,7 +31,7 @@ class TransformersBackboneSettings(BackboneSettings):
     mean: tuple[float, float, float] = (0, 0, 0)  # of the pixels, which go from 0 to 1
     std: tuple[float, float, float] = (1, 1, 1)  # their standard deviation
 
-    def build(self, pretrained: bool) -> "TransformersBackbone":
+    def build(self, pretrained: bool) -> TransformersBackbone:
         return TransformersBackbone(self)
 
 
@@ -66,7 +66,7 @@ class TransformersSettings(DetectorSettings):
     backbone: BackboneSettings = TransformersBackboneSettings()
     nms_iou: float = 1.0  # one-to-one matching leaves no duplicates, so it needs no NMS
 
-    def build(self, backbone: Backbone, classes: int, input_size: int) -> "TransformersDetector":
+    def build(self, backbone: Backbone, classes: int, input_size: int) -> TransformersDetector:
         return TransformersDetector(self, backbone, classes, input_size)
 
 

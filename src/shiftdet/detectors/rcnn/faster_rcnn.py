@@ -61,7 +61,7 @@ class FasterRcnnSettings(DetectorSettings):
         )
         return replace(self, max_detections=detections, rpn=rpn)
 
-    def build(self, backbone: Backbone, classes: int, input_size: int) -> "FasterRcnn":
+    def build(self, backbone: Backbone, classes: int, input_size: int) -> FasterRcnn:
         return FasterRcnn(self, backbone, classes, input_size)
 
 

@@ -125,7 +125,7 @@ def _cores() -> int:
     return min(quota, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else quota
 
 
-def _this_machine() -> "Nodes":
+def _this_machine() -> Nodes:
     if torch.cuda.is_available():
         require_supported_gpus()
         cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]

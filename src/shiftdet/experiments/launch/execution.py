@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from shiftdet.experiments.runs.run import Run
 
 
-def fit_on_workers(run: "Run", workers: int, resources: Mapping[str, float]) -> None:
+def fit_on_workers(run: Run, workers: int, resources: Mapping[str, float]) -> None:
     """Train data-parallel. When a worker or its node dies, a new group resumes from the folder."""
     private = ip_address(ray.util.get_node_ip_address()).is_loopback
     parcel = Parcel(run)

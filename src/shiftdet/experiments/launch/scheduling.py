@@ -50,7 +50,7 @@ def run_queue(
     folder: Path,
     workers: int,
     capacity: Capacity,
-    scheduler: "TrialScheduler | None" = None,
+    scheduler: TrialScheduler | None = None,
 ) -> None:
     """Train each run on `workers` workers. One that fails does not stop the others.
 

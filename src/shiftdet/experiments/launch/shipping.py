@@ -19,7 +19,7 @@ class Parcel:
     A plug-in's classes are made again from its text. Those of a script are pickled by value.
     """
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: Run) -> None:
         classes = {type(section) for section in sections_of(run.recipe)}
         rule = run.recipe.cagrad.rule
         for cls in classes:  # msgspec caches a parser on each, which cannot be pickled
@@ -31,7 +31,7 @@ class Parcel:
         ]
         self._stored = ray.put((list(LOADED.values()), ray.cloudpickle.dumps((run, entries))))
 
-    def open(self) -> "Run":
+    def open(self) -> Run:
         plugins, pickled = ray.get(self._stored)
         with importing():  # this is what loads the model code
             for plugin in plugins:

@@ -18,7 +18,7 @@ RESTARTS = 3
 
 
 def fit_here(
-    run: "Run",
+    run: Run,
     resources: Mapping[str, float],
     device: torch.device,
     callback: Callable[[list[dict[str, Any]]], None] | None = None,

@@ -34,7 +34,7 @@ def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{data_home}/shiftdet/mlflow.db"
 
 
-def open_store(uri: str) -> tuple["MlflowClient", str]:
+def open_store(uri: str) -> tuple[MlflowClient, str]:
     """A client and our experiment's id. Creates it, and an SQLite store, as needed.
 
     A fault that waiting cannot cure is a `ShiftdetError` with its remedy.
@@ -81,7 +81,7 @@ def _check_database(database: Path) -> None:
         ) from None
 
 
-def _experiment(client: "MlflowClient", artifacts: str | None) -> str:
+def _experiment(client: MlflowClient, artifacts: str | None) -> str:
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "shiftdet"
     if experiment := client.get_experiment_by_name(name):
         if experiment.lifecycle_stage == "deleted":

@@ -60,7 +60,7 @@ class MlflowLogger:
         self,
         folder: Path,
         workers: int,
-        parent: "MlflowLogger | None" = None,
+        parent: MlflowLogger | None = None,
         status: str = "RUNNING",
         study: str = "",
         name: str = "",
@@ -77,7 +77,7 @@ class MlflowLogger:
         self.ended = False
         self._connected = False
 
-    def sync(self, client: "MlflowClient", experiment: str, driver: str, status: str) -> None:
+    def sync(self, client: MlflowClient, experiment: str, driver: str, status: str) -> None:
         stored = "RUNNING" if self._connected else self.connect(client, experiment, driver)
         # After a failure, only the store knows what arrived, so the next sync asks it again.
         self._connected = False
@@ -92,7 +92,7 @@ class MlflowLogger:
             self._end(client, experiment, status)
         self._connected = True
 
-    def _end(self, client: "MlflowClient", experiment: str, status: str) -> None:
+    def _end(self, client: MlflowClient, experiment: str, status: str) -> None:
         """The run ends even if its files cannot be stored. A later sync then tries those again."""
         client.set_tag(self.run_id, UNSENT, "the results")
         try:
@@ -106,7 +106,7 @@ class MlflowLogger:
         client.delete_tag(self.run_id, UNSENT)
         self.ended = True
 
-    def connect(self, client: "MlflowClient", experiment: str, driver: str) -> str:
+    def connect(self, client: MlflowClient, experiment: str, driver: str) -> str:
         """Find or create the run, learn what it holds already, and return how far it has got."""
         found = client.search_runs([experiment], f"tags.`shiftdet.id` = '{self.id}'")
         run = (
@@ -127,7 +127,7 @@ class MlflowLogger:
             client.update_run(self.run_id, status="RUNNING")
         return "RUNNING" if UNSENT in run.data.tags else run.info.status
 
-    def _send_params(self, client: "MlflowClient", params: Mapping[str, Any]) -> None:
+    def _send_params(self, client: MlflowClient, params: Mapping[str, Any]) -> None:
         from mlflow.entities import Param
 
         new = {k: str(v) for k, v in _valid_keys(params).items() if k not in self._params}
@@ -145,7 +145,7 @@ class MlflowLogger:
         params = self._winners_params()
         return any(self._params[key] != str(params[key]) for key in params.keys() & self._params)
 
-    def _start_anew(self, client: "MlflowClient", experiment: str, driver: str) -> None:
+    def _start_anew(self, client: MlflowClient, experiment: str, driver: str) -> None:
         """MLflow cannot change a parameter, so a new run takes this one's place and children."""
         children = self._children(client, experiment)
         client.update_run(self.run_id, "FINISHED", f"{self.name} (superseded)")
@@ -154,7 +154,7 @@ class MlflowLogger:
         for child in children:
             client.set_tag(child.run_id, PARENT, self.run_id)
 
-    def _children(self, client: "MlflowClient", experiment: str) -> list[Any]:
+    def _children(self, client: MlflowClient, experiment: str) -> list[Any]:
         query = f"tags.`{PARENT}` = '{self.run_id}'"
         return [run.info for run in client.search_runs([experiment], query, max_results=MOST_RUNS)]
 
@@ -169,7 +169,7 @@ class MlflowLogger:
         tags |= {"shiftdet.study": self.study} if self.study else {}
         return tags | ({PARENT: self.parent.run_id} if self.parent else {})
 
-    def _send_history(self, client: "MlflowClient", rows: list[Row]) -> None:
+    def _send_history(self, client: MlflowClient, rows: list[Row]) -> None:
         """Send whole steps in each request, so that the `step` metric says what has arrived."""
         batch: list[tuple[str, float, int]] = []
         for row in rows:
@@ -182,7 +182,7 @@ class MlflowLogger:
             self._latest |= row
         self._send(client, batch)
 
-    def _describe(self, client: "MlflowClient", experiment: str, content: dict[str, Any]) -> None:
+    def _describe(self, client: MlflowClient, experiment: str, content: dict[str, Any]) -> None:
         tags: dict[str, Any]
         tags = {key: content[key] for key in ("used_target_labels", "winner") if key in content}
         tags |= flatten(content.get("target_labels", {}), "target_labels.")
@@ -195,7 +195,7 @@ class MlflowLogger:
             for child in self._children(client, experiment):
                 client.set_tag(child.run_id, "chosen", child.run_name in chosen)
 
-    def _send_results(self, client: "MlflowClient", content: dict[str, Any]) -> None:
+    def _send_results(self, client: MlflowClient, content: dict[str, Any]) -> None:
         per_class = _valid_keys(content.get("per_class", {}))
         scores = content | {f"ap50/{name}": score for name, score in per_class.items()}
         step, model = int(self._latest.get("step", 0)), None
@@ -220,7 +220,7 @@ class MlflowLogger:
             self._send(client, new, model)
 
     def _send(
-        self, client: "MlflowClient", points: list[tuple[str, float, int]], model: str | None = None
+        self, client: MlflowClient, points: list[tuple[str, float, int]], model: str | None = None
     ) -> None:
         from mlflow.entities import Metric
 

@@ -57,7 +57,7 @@ def _confusion(analysis: ErrorAnalysis) -> Figure:
     panel = figure.add_subplot()
     fractions = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     panel.imshow(fractions, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    for row, column in zip(*counts.nonzero(), strict=True):
+    for row, column in np.argwhere(counts).tolist():
         colour = "white" if fractions[row, column] > 0.55 else "black"
         panel.text(column, row, f"{counts[row, column]:,}", ha="center", va="center", color=colour)
     labels = [*map(_short, names), "(nothing)"]

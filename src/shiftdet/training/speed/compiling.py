@@ -2,17 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import nn
 
 from shiftdet.training.optimization.gradients import Gradient
 
-T = TypeVar("T")
 
-
-def compile_method(method: Callable[..., T]) -> Callable[..., T]:
+def compile_method[T](method: Callable[..., T]) -> Callable[..., T]:
     # Torch's own random numbers, so that dropout draws what it would without compiling.
     return torch.compile(method, options={"fallback_random": True})
 
@@ -31,7 +28,7 @@ class Compiled:
     def enabled(self) -> bool:
         return bool(self._methods)
 
-    def run(self, work: Callable[[], T]) -> T:
+    def run[T](self, work: Callable[[], T]) -> T:
         """`work()` with the compiled methods. If compiling fails, it starts again without them."""
         if not self.enabled:
             return work()

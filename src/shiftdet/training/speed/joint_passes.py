@@ -54,7 +54,7 @@ def _join_alike(views: Sequence[View]) -> None:
         )
         whole = detector.features(Batch(pixels, sizes))
         stages, levels = (_split(maps, len(batches)) for maps in (whole.stages, whole.levels))
-        return list(map(Features, stages, levels, (batch.sizes for batch in batches)))
+        return list(map(Features, stages, levels, (batch.sizes for batch in batches), strict=True))
 
     for place, view in enumerate(views):
         view.extract = partial(lambda place: parts()[place], place)

@@ -64,7 +64,7 @@ def _corners(figure: Figure, file: Path) -> Corners | None:
         try:
             png = zlib.decompressobj().decompress(base64.b64decode(figure.bitmap.data), PNG_BYTES)
             height, width = image_size(io.BytesIO(png))
-        except (ValueError, zlib.error, UnreadableImage):
+        except ValueError, zlib.error, UnreadableImage:
             raise ShiftdetError(f"{file} has a damaged bitmap. Export it again.") from None
         x, y = figure.bitmap.origin
         return x, y, x + width, y + height
