@@ -32,6 +32,7 @@ from shiftdet.training.recipe_files import load_recipe
 from shiftdet.training.workers import Workers
 
 
+@pytest.mark.slow
 def test_a_run_on_two_nodes_survives_two_deaths(faulty_model, tiny_scenes, tmp_path):
     loopback_only = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -43,6 +43,7 @@ def test_a_dry_run_lists_each_run_once_and_the_missing_archives(tmp_path):
         shiftdet.reproduce(**options, only=["cagrad_tabel_1"])
 
 
+@pytest.mark.slow
 def test_a_study_runs_from_the_benchmarks_own_layouts(shared_ray, tmp_path):
     root, out = write_benchmarks(tmp_path / "data"), tmp_path / "out"
     options = {

@@ -66,6 +66,7 @@ def test_a_failed_trial_is_recorded_and_the_rest_go_on(
         tune("sweep: {faulty.fault: [none]}", model=faulty_model, steps=4)
 
 
+@pytest.mark.slow
 def test_asha_stops_a_poor_trial_by_the_scores_of_an_earlier_command(shared_ray, tune):
     space = "sweep: {optimizer.lr: {low: 1e-9, high: 2e-9}}\nearly_stopping: true\nsamples: "
     options = {"model": "source_only_fcos", "steps": 60, "settings": {"evaluations": 8}}

@@ -16,6 +16,7 @@ runpy.run_path("gpu.py", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_the_quick_mode_measures_everything_without_ray_mlflow_or_msgspec():
     command = [sys.executable, "-c", WITHOUT_PACKAGES, "--quick"]
     done = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True, timeout=600)
